@@ -1,0 +1,81 @@
+"""PyTorch to TensorRT in a notebook: checked, explained and ready to call."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbtrt import _checkout
+from nbtrt.errors import NbtrtError
+
+if TYPE_CHECKING:
+    from nbtrt.api import analyze, convert, load
+    from nbtrt.module import TRTModule
+    from nbtrt.report import Report
+    from nbtrt.rewrites.registry import (
+        converter,
+        disable_rewrite,
+        enable_rewrite,
+        remove_converter,
+    )
+    from nbtrt.shapes.recording import record
+    from nbtrt.storage.cache import clear_cache
+    from nbtrt.timing import benchmark
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "NbtrtError",
+    "Report",
+    "TRTModule",
+    "analyze",
+    "benchmark",
+    "clear_cache",
+    "convert",
+    "converter",
+    "disable_rewrite",
+    "enable_rewrite",
+    "load",
+    "record",
+    "remove_converter",
+]
+
+# Imported on first use, so that loading the extension does not wait for torch.
+_HOMES = {
+    "Report": "report",
+    "TRTModule": "module",
+    "analyze": "api",
+    "benchmark": "timing",
+    "clear_cache": "storage.cache",
+    "convert": "api",
+    "converter": "rewrites.registry",
+    "disable_rewrite": "rewrites.registry",
+    "enable_rewrite": "rewrites.registry",
+    "load": "api",
+    "record": "shapes.recording",
+    "remove_converter": "rewrites.registry",
+}
+
+_checkout.find_sibling_packages()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbtrt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"nbtrt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from nbtrt.magics import register
+
+    register(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from nbtrt.magics import unregister
+
+    unregister(shell)

@@ -1,0 +1,1 @@
+"""NVIDIA's parser and builder, and the machine that they build for."""

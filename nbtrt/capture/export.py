@@ -1,0 +1,121 @@
+"""Runs torch.export on a module, noting the line behind each op and each guard."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from nbtrt import torch_private
+from nbtrt.calls import Call
+from nbtrt.capture import recurrent
+from nbtrt.capture.folding import fold_constants
+from nbtrt.capture.in_place import functional
+from nbtrt.capture.lines import current_line, line_of
+from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
+from nbtrt.capture.snapshot import run_model, scratch_copy
+from nbtrt.errors import CaptureError, first_line
+from nbtrt.graph import Graph, Line, Site
+from nbtrt.shapes.space import ShapeSpace
+from nbtrt.structure import Layout, flatten
+
+
+@dataclass(eq=False)
+class _TagLines(TorchFunctionMode):
+    """torch.export keeps only frames named `forward`, which loses helpers and lambdas."""
+
+    lines: list[Line] = field(default_factory=list)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in ("__get__", "size", "dim"):
+            return func(*args, **(kwargs or {}))
+        self.lines.append(current_line())
+        with torch.fx.traceback.annotate({LINE_KEY: len(self.lines) - 1}):
+            return recurrent.substitute(func, args, kwargs or {})
+
+
+class _Flat(nn.Module):
+    """The module as a function from tensors to tensors, which is all that torch.export sees."""
+
+    def __init__(self, model: nn.Module, call: Call, space: ShapeSpace, trace: Trace) -> None:
+        super().__init__()
+        self.model = model
+        # In a closure, because torch.export copies and restores a module's attributes.
+        self.run: Callable[..., Any] = functools.partial(_run_traced, call, space, trace)
+
+    def forward(self, *tensors: torch.Tensor) -> list[Any]:
+        return self.run(self.model, tensors)
+
+
+def _run_traced(
+    call: Call, space: ShapeSpace, trace: Trace, model: nn.Module, tensors: Sequence[torch.Tensor]
+) -> list[Any]:
+    sizes: dict[str, Any] = {}
+    for tensor, axes in zip(tensors, space.axes.values(), strict=True):
+        for size, axis in zip(tensor.shape, axes, strict=True):
+            if isinstance(axis, str):
+                trace.symbols[torch_private.symbol_name(size)] = axis
+                torch_private.assume(sizes.setdefault(axis, size) == size)
+    if tensors:
+        trace.shape_env = torch_private.shape_env_of(tensors[0])
+        torch_private.watch_guards(
+            trace.shape_env, lambda test: trace.guards.append((test, current_line()))
+        )
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    with torch.fx.traceback.preserve_node_meta(), _TagLines(trace.lines):
+        result = run_model(model, call.with_tensors(tensors))
+    trace.leaves, trace.layout = flatten(result)
+    # torch.export misses `self.buffer = ...` in a submodule.
+    replaced = {
+        name: new
+        for name, new in model.named_buffers(remove_duplicate=False)
+        if name in buffers and new is not buffers[name]
+    }
+    trace.replaced_buffers = list(replaced)
+    return [*filter(Trace.is_traced, trace.leaves), *replaced.values()]
+
+
+def capture(
+    module: nn.Module, call: Call, space: ShapeSpace, keep: Callable[[Site], bool]
+) -> tuple[Graph, Layout]:
+    """The module's graph and the layout of its result. `keep` names ops not to precompute.
+
+    The trace is told which axes vary but not how far, so it serves any ranges; what it assumes is
+    recorded in `Graph.conditions`.
+    """
+    trace = Trace()
+    dynamic = tuple(
+        {index: torch.export.Dim.AUTO for index, axis in enumerate(axes) if isinstance(axis, str)}
+        for axes in space.axes.values()
+    )
+    tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
+    flat = _Flat(scratch_copy(module), call, space, trace)
+    try:
+        with torch.no_grad(), torch_private.size_oblivious():
+            program = torch.export.export(
+                flat,
+                tensors,
+                dynamic_shapes={"tensors": dynamic} if any(dynamic) else None,
+                strict=False,
+            )
+            sites = read_sites(program, trace)
+            graph = read_graph(functional(program), sites, trace, space)
+    except (CaptureError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CaptureError(_explain(error)) from error
+    fold_constants(graph, keep)
+    return graph, trace.layout
+
+
+def _explain(error: Exception) -> str:
+    line = line_of(error)
+    where = f" at {line}" if line.source else ""
+    if "DataDependent" in type(error).__name__:
+        return f"Python code depends on a tensor's values{where}"
+    return f"torch.export failed{where}: {first_line(error, 200)}"

@@ -1,0 +1,54 @@
+"""Computes, once, the ops that depend on no input, and drops those whose result is unused."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+
+from nbtrt.graph import Graph, Op, Site
+from nbtrt.runtime.interpreter import run_op
+
+# A result may be this many elements larger than what it is made from.
+_ALLOWED_GROWTH = 2**20
+
+
+def fold_constants(graph: Graph, keep: Callable[[Site], bool]) -> None:
+    _drop_unused(graph)
+    device = next((tensor.device for tensor in graph.constants.values()), torch.device("cpu"))
+    known = {name: x for name, x in graph.constants.items() if name not in graph.updates}
+    remaining = []
+    for op in graph.ops:
+        if op.site and _is_foldable(op, graph, known) and not keep(op.site):
+            # An op that fails here fails again in a call, where the error has its context.
+            with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
+                run_op(op, known, {}, device)
+                graph.folded.append(op.site)
+                continue
+        remaining.append(op)
+    graph.ops = remaining
+    used = {name for op in remaining for name in op.inputs} | graph.needed_at_end
+    graph.constants = {
+        name: tensor
+        for name, tensor in (graph.constants | known).items()
+        if name in used or name in graph.updates
+    }
+
+
+def _is_foldable(op: Op, graph: Graph, known: dict[str, torch.Tensor]) -> bool:
+    if op.is_random or op.target.namespace != "aten" or not op.results or graph.symbols_of(op):
+        return False
+    if not all(name in known for name in op.inputs):
+        return False
+    read, written = (sum(graph.types[n].numel_at({}) for n in v) for v in (op.inputs, op.results))
+    return written <= read + _ALLOWED_GROWTH
+
+
+def _drop_unused(graph: Graph) -> None:
+    needed, kept = graph.needed_at_end, []
+    for op in reversed(graph.ops):
+        if needed.intersection(op.results) or op.binds or not op.results or op.is_random:
+            kept.append(op)
+            needed.update(op.inputs)
+    graph.ops = kept[::-1]

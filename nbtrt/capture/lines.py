@@ -1,0 +1,72 @@
+"""Finds the line of the user's model that is running."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import linecache
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from nbtrt.graph import Line
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
+_NBTRT = str(Path(__file__).parent.parent) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+# The frame that hands control to the user's module; what lies above it is not the model.
+ENTRY = "run_model"
+
+
+def current_line() -> Line:
+    frames = []
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == ENTRY:
+            break
+        frames.append((frame.f_code.co_filename, number))
+    return _best(frames)
+
+
+def line_of(error: BaseException) -> Line:
+    frames: list[tuple[str, int]] = []
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_name == ENTRY:
+            frames.clear()
+        frames.append((frame.f_code.co_filename, number))
+    return _best(reversed(frames))
+
+
+def _best(innermost_first: Iterable[tuple[str, int]]) -> Line:
+    """The innermost frame of the user's; for a model made only of torch's layers, the layer."""
+    frames = list(innermost_first)
+    own = (frame for frame in frames if _is_users(frame[0]))
+    layers = (f for f in frames if f[0].startswith(_LAYERS) and not f[0].endswith("module.py"))
+    found = next(own, None) or next(layers, None)
+    if found is None:
+        return Line()
+    return Line(f"{_display_name(found[0])}:{found[1]}", linecache.getline(*found).strip())
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(path: str) -> bool:
+    if path.startswith((_TORCH, _NBTRT, "<frozen", "<eval_with_key")) or "/sympy/" in path:
+        return False
+    return not path.startswith(_STANDARD) or "-packages" in path
+
+
+def _display_name(path: str) -> str:
+    get_ipython = getattr(builtins, "get_ipython", None)
+    describe = getattr(
+        getattr(get_ipython and get_ipython(), "compile", None), "format_code_name", 0
+    )
+    if describe and (cell := describe(path)):
+        return " ".join(cell)
+    if "-packages" + os.sep in path:
+        return path.rpartition("-packages" + os.sep)[2]
+    return path.removeprefix(os.getcwd() + os.sep)

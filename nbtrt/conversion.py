@@ -1,0 +1,136 @@
+"""One conversion from start to finish."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbtrt import chatter
+from nbtrt.build.machine import this_machine
+from nbtrt.build.preflight import choose_target
+from nbtrt.errors import CaptureError, OptionError, UnsupportedError
+from nbtrt.job import Job, Progress, start_job
+from nbtrt.onnx_file.conversion import OnnxSource, convert_file
+from nbtrt.planning.by_parts import PartwiseConversion
+from nbtrt.planning.subject import Subject
+from nbtrt.planning.whole import WholeConversion
+from nbtrt.report import Report
+from nbtrt.runtime.converted import Converted
+from nbtrt.selection import Selection, op_patterns
+from nbtrt.settings import Settings
+from nbtrt.shapes.space import ShapeSpace, learn, resolve
+from nbtrt.shapes.spec import parse_profiles
+from nbtrt.source import Source
+from nbtrt.verify.side_effects import plain_attributes
+
+NOTHING_CONVERTED = (
+    "NOTHING RUNS IN TENSORRT: the module has no engine, and will be no faster than torch."
+)
+_LOG_LINES = 2000
+
+
+def space_for(source: Source | OnnxSource, shapes: Any) -> ShapeSpace:
+    """Where `shapes` is silent about an input, the example calls decide."""
+    learnt = learn([call.shapes for call in source.calls]) if len(source.calls) > 1 else {}
+    profiles = [learnt | profile for profile in parse_profiles(shapes) or [{}]]
+    return resolve(profiles, source.calls[0].shapes)
+
+
+def run_conversion(
+    source: Source | OnnxSource,
+    shapes: Any,
+    settings: Settings,
+    progress: Progress | None = None,
+    report_only: bool = False,
+) -> Converted:
+    started = time.perf_counter()
+    if settings.precision == "int8" and not source.calibration:
+        raise OptionError(
+            "INT8 needs data to set its scales from. Pass calibration= (--calibration $loader): a "
+            "DataLoader or any iterable of inputs like those that the model will see."
+        )
+    target = choose_target(this_machine(), settings, source.dtypes, source.home)
+    space = space_for(source, shapes)
+    with start_job(settings, target, progress) as job:
+        if isinstance(source, OnnxSource):
+            converted = convert_file(job, source, space, report_only)
+        else:
+            converted = _convert_module(job, source.at_home(), space)
+    report = converted.report
+    lacks_engine = not converted.body.engines and not isinstance(source, OnnxSource)
+    notices = [NOTHING_CONVERTED] * lacks_engine + [*source.notices, *report.notices]
+    converted.report = replace(
+        report,
+        shapes=tuple(converted.contract.space.as_text()),
+        precision=settings.precision,
+        builder=target.builder,
+        executor=target.executor,
+        hardware=target.hardware,
+        notices=tuple(dict.fromkeys([*notices, *_unused_choices(settings, report)])),
+        log=tuple(dict.fromkeys(job.log))[-_LOG_LINES:],
+        builds=job.builder.builds,
+        seconds=time.perf_counter() - started,
+    )
+    converted.source = source.parked()
+    return converted
+
+
+def _subject(source: Source, settings: Settings, space: ShapeSpace) -> Subject:
+    kept = Selection.of(settings.torch_ops, settings.torch_modules, source.module)
+    pinned = Selection.of(settings.fp32_ops, settings.fp32_modules, source.module)
+    return Subject.of(source, settings, space, kept, pinned)
+
+
+def _convert_module(job: Job, source: Source, space: ShapeSpace) -> Converted:
+    with job.stage("capture"):
+        subject = _subject(source, job.settings, space)
+    converted = why = None
+    try:
+        converted = WholeConversion(job, subject).run()
+    except CaptureError as error:
+        why = str(error)
+    if converted is not None:
+        notices = (*converted.report.notices, *_lost_effects(subject))
+        converted.report = replace(converted.report, notices=notices)
+    elif job.settings.fallback:
+        converted = PartwiseConversion(job, subject, str(why)).run()
+    else:
+        raise UnsupportedError(
+            f"The model cannot be captured as one graph: {why}. Change that line, narrow the "
+            "ranges, or leave out fallback=False (--no-fallback) to convert its submodules and "
+            "keep the Python around them."
+        )
+    converted.attributes = plain_attributes(source.module)
+    return converted
+
+
+def _lost_effects(subject: Subject) -> Iterator[str]:
+    if names := subject.effects.attributes:
+        yield f"forward sets {', '.join(names[:3])}; the converted module does not."
+    if subject.effects.changes_arguments:
+        yield "forward changes an object that it is given; the converted module leaves it as it is."
+
+
+def _unused_choices(settings: Settings, report: Report) -> Iterator[str]:
+    for option in ("torch_ops", "fp32_ops"):
+        for op in getattr(settings, option):
+            chosen = Selection(op_patterns(op))
+            if not any(chosen.has_op(row.op) for row in report.ops):
+                yield f"{option} names {op}, which the model does not use."
+
+
+def check_shapes(source: Source | OnnxSource, shapes: Any, settings: Settings) -> ShapeSpace:
+    """Raise the ShapeError that a conversion to these shapes would, without building."""
+    space = space_for(source, shapes)
+    if isinstance(source, OnnxSource):
+        source.check_space(space)
+        return space
+    with chatter.collect([]):
+        subject = _subject(source.at_home(), replace(settings, resize_example=True), space)
+        try:
+            return subject.traced()[0].space
+        except CaptureError:  # then it converts by parts, at any size that the model takes
+            list(subject.checklist(None))
+            return space

@@ -1,0 +1,71 @@
+"""What the steps of one conversion share: its options, its target, its worker and its log."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from nbtrt import chatter
+from nbtrt.blueprint import Blueprint
+from nbtrt.build.builder import Builder, Fault, is_lack_of_memory
+from nbtrt.build.preflight import Target
+from nbtrt.errors import BuildError, ExecutionError
+from nbtrt.runtime.engine import Engine
+from nbtrt.settings import Settings
+from nbtrt.storage.cache import Cache
+
+Progress = Callable[[str], None]
+# torch.export and onnxscript keep their state in globals.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass
+class Job:
+    settings: Settings
+    target: Target
+    builder: Builder
+    cache: Cache
+    progress: Progress
+    log: list[str] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.progress(name)
+        with chatter.collect(self.log):
+            yield
+
+    def make_engine(self, blueprint: Blueprint, trial: bool = False) -> Engine | Fault:
+        """Build, and on a GPU create the context: RTX compiles then, and may still refuse."""
+        plan = self.builder.build(blueprint, trial)
+        if isinstance(plan, Fault):
+            return plan
+        engine = Engine(plan, blueprint, self.target, self.settings)
+        if self.target.gpu:
+            try:
+                engine.start()
+            except ExecutionError as error:
+                if is_lack_of_memory(str(error)):
+                    raise BuildError(
+                        f"{error} Free the GPU, or lower the ranges' maxima."
+                    ) from None
+                return Fault("context", ((str(error), str(error)),))
+        return engine
+
+
+@contextlib.contextmanager
+def start_job(
+    settings: Settings, target: Target, progress: Progress | None = None
+) -> Iterator[Job]:
+    log: list[str] = []
+    cache = Cache(settings.cache)
+    with (
+        _ONE_AT_A_TIME,
+        Builder(target, settings, cache, log) as builder,
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield Job(settings, target, builder, cache, progress or (lambda stage: None), log)

@@ -1,0 +1,10 @@
+"""Limits on what nbtrt accepts. docs/reference.md states them."""
+
+MAX_RANK = 8  # TensorRT's own limit
+MAX_AXIS_SIZE = 2**31 - 1
+MAX_PROFILES = 32
+MAX_SPEC_LENGTH = 4096
+MAX_NESTING = 32
+MAX_FILE_MEMBERS = 20_000
+MAX_MANIFEST_BYTES = 256 * 2**20
+MAX_CALIBRATION_BATCHES = 512  # further ones are not read

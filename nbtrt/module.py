@@ -1,0 +1,221 @@
+"""`TRTModule`: a conversion as an `nn.Module`."""
+
+from __future__ import annotations
+
+import io
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrt.conversion import check_shapes, run_conversion
+from nbtrt.errors import ExecutionError, OptionError
+from nbtrt.job import Progress
+from nbtrt.report import Report
+from nbtrt.report_text import byte_size, percent, plural
+from nbtrt.runtime.converted import Converted
+from nbtrt.runtime.engine import Engine
+from nbtrt.runtime.moving import moved_to
+from nbtrt.runtime.stitched import Stitched
+from nbtrt.selection import as_names
+from nbtrt.settings import Settings, settings_from
+from nbtrt.source import Source, calibration_calls
+from nbtrt.storage import archive, deployment
+from nbtrt.verify.profile import LayerError, error_by_module
+
+_STATE_KEY = "archive"
+_alive: weakref.WeakSet[TRTModule] = weakref.WeakSet()
+
+
+class TRTModule(nn.Module):
+    """Takes the original's arguments and returns its results, from TensorRT engines.
+
+    It is a snapshot for inference: later changes to the original do not reach it, and its results
+    carry no gradient. `TRTModule()` is an empty one, for `load_state_dict`.
+    """
+
+    def __init__(self, _converted: Converted | None = None) -> None:
+        super().__init__()
+        self.training = False
+        self._converted: Converted | None = None
+        self._is_closed = False
+        if _converted is not None:
+            self._adopt(_converted)
+
+    def _adopt(self, converted: Converted) -> None:
+        if not isinstance(converted, Converted):
+            raise OptionError("TRTModule() takes no argument. Use nbtrt.convert or nbtrt.load.")
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return converted.body(*converted.contract.admit(args, kwargs))
+
+        # Libraries read forward's signature to decide what to pass.
+        forward.__signature__ = converted.contract.signature  # type: ignore[attr-defined]
+        vars(self).update(_converted=converted, forward=forward, _is_closed=False)
+        _alive.add(self)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return conversion_of(self)(*args, **kwargs)
+
+    @property
+    def report(self) -> Report:
+        return conversion_of(self).report
+
+    @property
+    def runtime(self) -> str:
+        """Either "tensorrt" or, for the CPU preview, "onnxruntime"."""
+        return conversion_of(self).target.runtime
+
+    @property
+    def engines(self) -> list[Engine]:
+        return conversion_of(self).body.engines
+
+    @property
+    def device(self) -> torch.device:
+        return conversion_of(self).target.device
+
+    def __getattr__(self, name: str) -> Any:
+        converted = vars(self).get("_converted")
+        if converted is not None and name in converted.attributes:
+            return converted.attributes[name]
+        return super().__getattr__(name)
+
+    def extra_repr(self) -> str:
+        if self._converted is None:
+            return "closed" if self._is_closed else "empty"
+        report = self.report
+        engines = f"{plural(report.engine_count, 'engine')} ({byte_size(report.plan_bytes)})"
+        return f"{report.model}, {engines}, {percent(report.coverage)} of ops, {report.precision}, {report.executor}"
+
+    # --- Converting again
+
+    def with_shapes(self, shapes: Any) -> TRTModule:
+        """A new module for other profiles. This one stays as it is."""
+        return rebuild(self, {"shapes": shapes})
+
+    def rebuild(self, **options: Any) -> TRTModule:
+        """A new module with some of `convert`'s options changed, from the same weights."""
+        return rebuild(self, options)
+
+    def check_shapes(self, shapes: Any) -> None:
+        """Raise the error that `with_shapes(shapes)` would for these shapes, without building."""
+        check_shapes(source_of(self), shapes, conversion_of(self).settings)
+
+    def error_by_module(self) -> list[LayerError]:
+        """The error after each submodule on the example, in running order."""
+        return error_by_module(conversion_of(self), source_of(self))
+
+    # --- Files
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `nbtrt.load` opens anywhere, without the model's class."""
+        archive.write(conversion_of(self), path)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write plain plan and ONNX files, with a description and a trtexec command for each."""
+        return deployment.write(conversion_of(self), folder)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # One tensor of bytes, which `torch.load` takes with weights_only=True.
+        if self._converted is not None:
+            data = archive.to_buffer(self._converted)
+            destination[prefix + _STATE_KEY] = torch.frombuffer(data, dtype=torch.uint8)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        _, _, missing, unexpected, _ = rest
+        key = prefix + _STATE_KEY
+        unexpected += [name for name in state if name.startswith(prefix) and name != key]
+        if key in state:
+            self._restore(state[key])
+        else:
+            missing.append(key)
+
+    def _restore(self, value: Any) -> None:
+        old = self._converted
+        python = old.body.plain_module() if old and isinstance(old.body, Stitched) else None
+        data = value.cpu().numpy().tobytes() if isinstance(value, torch.Tensor) else b""
+        placement = old.settings if old else Settings()
+        self._adopt(archive.read(io.BytesIO(data), placement, python))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
+        # Plans and weights never change, so the copy shares them; executors and state are its own.
+        return type(self)(self._converted and self._converted.twin(Engine.twin))
+
+    def __reduce__(self) -> Any:
+        return type(self), (), self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    # --- nn.Module's ways
+
+    def train(self, mode: bool = True) -> TRTModule:
+        """An engine has no training mode, so a parent's `.train()` passes it by."""
+        return self
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> TRTModule:
+        """What `.to()`, `.cuda()` and `.half()` call, on this module or on a parent."""
+        if self._converted is None:
+            return self
+        dtypes = [d for d in self._converted.contract.dtypes.values() if d.is_floating_point]
+        probe = torch.empty(0, dtype=next(iter(dtypes), torch.float32))
+        changed = fn(probe)
+        if changed.dtype is not probe.dtype:
+            raise OptionError(
+                f"An engine's types are set when it is built, so it cannot become {changed.dtype}. "
+                'Convert again with precision="fp16" or "bf16" (--precision).'
+            )
+        if changed.device.type == "cuda":  # on the CPU it takes CPU tensors already
+            self._adopt(moved_to(self._converted, changed.device))
+        return self
+
+    def close(self) -> None:
+        """Free the engines now. The module cannot be called afterwards."""
+        converted = self._converted
+        vars(self).pop("forward", None)
+        vars(self).update(_converted=None, _is_closed=True)
+        _alive.discard(self)
+        for engine in converted.body.engines if converted else ():
+            engine.close()
+
+
+def live_modules() -> list[TRTModule]:
+    return list(_alive)
+
+
+def conversion_of(module: TRTModule) -> Converted:
+    if module._converted is not None:
+        return module._converted
+    if module._is_closed:
+        raise ExecutionError("This module is closed. Convert the model again, or load a saved one.")
+    raise ExecutionError(
+        "This TRTModule is empty. Fill it with load_state_dict, or use nbtrt.load."
+    )
+
+
+def source_of(module: TRTModule) -> Any:
+    source = conversion_of(module).source
+    if source is None:
+        raise OptionError(
+            "A loaded module does not hold the model that it came from. Call nbtrt.convert on the "
+            "original model with the options that you want."
+        )
+    return source
+
+
+def rebuild(
+    module: TRTModule, options: dict[str, Any], progress: Progress | None = None
+) -> TRTModule:
+    converted, source, options = conversion_of(module), source_of(module), dict(options)
+    shapes = options.pop("shapes", converted.contract.space.specs())
+    if (data := options.pop("calibration", None)) is not None:
+        source = replace(source, calibration=calibration_calls(source.calls[0], data))
+    settings = settings_from({"resize_example": True, **options}, converted.settings)
+    if isinstance(source, Source):
+        settings = as_names(settings, source.module)
+    return TRTModule(run_conversion(source, shapes, settings, progress))

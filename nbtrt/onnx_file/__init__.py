@@ -1,0 +1,1 @@
+"""Conversion of a model that exists only as an ONNX file."""

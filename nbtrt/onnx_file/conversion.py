@@ -1,0 +1,4 @@
+class OnnxSource: ...
+
+
+convert_file = None

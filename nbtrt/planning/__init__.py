@@ -1,0 +1,1 @@
+"""Deciding which ops run in which engine."""

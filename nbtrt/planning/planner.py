@@ -1,0 +1,264 @@
+"""Decides how each op is translated, and takes TensorRT's refusals back to the op behind them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtrt.blueprint import Blueprint, trivial_blueprint
+from nbtrt.build.builder import Fault
+from nbtrt.errors import BuildError
+from nbtrt.graph import Graph, Op, Value
+from nbtrt.job import Job
+from nbtrt.planning import refusals
+from nbtrt.planning.partition import Stage, is_too_small, partition
+from nbtrt.planning.refusals import Refusal
+from nbtrt.planning.search import first_failing
+from nbtrt.precision.half import allow_bfloat16
+from nbtrt.precision.policy import Precision
+from nbtrt.rewrites import registry
+from nbtrt.runtime.engine import Engine
+from nbtrt.runtime.program import EngineStep, Step
+from nbtrt.shapes.ranges import Profile
+from nbtrt.translate.assembly import Assembler, Segment, ops_named_in
+from nbtrt.translate.fragments import Fragment, Translator, Untranslatable, Way
+
+# Real inputs for a segment's graph, from which low precision is judged.
+Activations = Callable[[Segment], Iterator[dict[str, np.ndarray]]]
+
+
+class Planner:
+    def __init__(
+        self,
+        job: Job,
+        graph: Graph,
+        profiles: Sequence[Profile],
+        labels: Mapping[str, str],
+        activations: Activations,
+    ) -> None:
+        self._job, self._graph, self._activations = job, graph, activations
+        self._translator = Translator(graph.types, profiles)
+        self._assembler = Assembler(graph, profiles, labels)
+        self._ways = {op: _ways_for(op) for op in graph.ops}
+        self._segments: dict[Any, Segment] = {}
+        self._parsed: set[Segment] = set()
+        self._engines: dict[Segment, Engine] = {}
+        self._first_refusals: dict[Op, Refusal] = {}
+        self.fragments: dict[Op, Fragment] = {}
+        self.refusals: dict[Op, Refusal] = {}
+        self.too_small: set[Op] = set()
+        self.precision = Precision(job.settings.precision)
+        self.pinned: dict[str, str] = {}  # ops that stay in float32, by name, with the reason
+
+    # --- Choices for single ops
+
+    def keep_in_torch(self, op: Op, refusal: Refusal) -> None:
+        self.fragments.pop(op, None)
+        self.refusals.setdefault(op, refusal)
+
+    def reject_converter(self, op: Op, words: str) -> None:
+        if Way.CONVERTER in self._ways[op]:
+            self._ways[op].remove(Way.CONVERTER)
+            self._first_refusals[op] = refusals.refused_at("converter", op, words)
+
+    def converter_problem(self, op: Op) -> Refusal | None:
+        """Why the user's converter for this op is not in use, if it is not."""
+        has_one = registry.converter_for(op.target) is not None
+        return self._first_refusals.get(op) if has_one else None
+
+    def translate(self) -> None:
+        for op in self._graph.ops:
+            if op not in self.refusals:
+                self._choose(op)
+
+    def _choose(self, op: Op) -> None:
+        """Move on to the op's next translation, or leave it to torch when there is none."""
+        failed = self.fragments.pop(op, None)
+        while self._ways[op]:
+            way = self._ways[op].pop(0)
+            result = self._translator.translate(op, way)
+            if isinstance(result, Fragment):
+                if failed is None or result.graph.node != failed.graph.node:
+                    self.fragments[op] = result
+                    return
+            elif not (result.declined and way is Way.CONVERTER):
+                self._first_refusals.setdefault(op, _untranslatable(op, way, result))
+                if result.declined:
+                    break
+        self.refusals[op] = self._first_refusals[op]
+
+    def runs_low(self, op: Op) -> bool:
+        return any(name.startswith(f"{op.name}/") for name in self.precision.lowered)
+
+    def blame(self, op: Op, stage: str, words: str) -> None:
+        """Take one step back: to float32, to another translation, or to torch."""
+        if op not in self.fragments:
+            return
+        if self.runs_low(op) and op.name not in self.pinned:
+            cause = refusals.refused_at(stage, op, words).reason
+            self.pinned[op.name] = f"in {self.precision.name} {cause}: {words}"
+            return
+        self._first_refusals.setdefault(op, refusals.refused_at(stage, op, words))
+        self._choose(op)
+
+    # --- Engines
+
+    def plan(self) -> list[Step]:
+        """Every engine built. The parser is asked about all of them first, as builds are dear."""
+        while True:
+            stages = self._stages()
+            segments = {s: self._segment(s.ops, s.results) for s in stages if s.in_engine}
+            if self._all_parse(list(segments.values())) and all(
+                map(self._builds, segments.values())
+            ):
+                break
+        self._engines = {segment: self._engines[segment] for segment in segments.values()}
+        steps: list[Step] = []
+        for stage in stages:
+            segment = segments.get(stage)
+            steps += [self._step(segment, self._engines[segment])] if segment else stage.ops
+        return steps
+
+    def _stages(self) -> list[Stage]:
+        self.too_small = set()
+        while True:
+            stages = partition(self._graph, self.fragments.keys() - self.too_small)
+            is_split = self._job.settings.fallback and any(op.site for op in self.refusals)
+            small = [
+                s
+                for s in stages
+                if s.in_engine
+                and (not s.results or (is_split and is_too_small(op.site for op in s.ops)))
+            ]
+            if not small:
+                return stages
+            self.too_small.update(op for stage in small for op in stage.ops)
+
+    def _segment(self, ops: Sequence[Op], results: Sequence[str]) -> Segment:
+        chosen = {op: self.fragments[op] for op in ops}
+        key = (*chosen.items(), *results, *(op.name in self.pinned for op in ops))
+        if key not in self._segments:
+            segment = self._segments[key] = self._assembler.assemble(chosen, results)
+            if any(
+                self._graph.types[n].dtype is torch.bfloat16
+                for op in ops
+                for n in (*op.inputs, *op.results)
+            ):
+                allow_bfloat16(segment.blueprint.graph)
+        return self._segments[key]
+
+    @staticmethod
+    def _step(segment: Segment, engine: Engine) -> EngineStep:
+        return EngineStep(engine, segment.feeds, segment.results, segment.ops)
+
+    def _all_parse(self, segments: list[Segment]) -> bool:
+        builder, is_fp32 = self._job.builder, self.precision.name == "fp32"
+        if is_fp32 and len(segments) == 1:  # its build begins with the same parse
+            return True
+        faults = {}
+        for segment in segments:
+            if segment not in self._parsed and not (
+                is_fp32 and builder.is_cached(segment.blueprint)
+            ):
+                if fault := builder.parse(segment.blueprint):
+                    faults[segment] = fault
+                    continue
+            self._parsed.add(segment)
+        culprits = [c for s, f in faults.items() for c in self._culprits(s, f, parse_only=True)]
+        self._blame_all(culprits)
+        return not faults
+
+    def _builds(self, segment: Segment) -> bool:
+        if segment not in self._engines:
+            made = self._engine(segment)
+            if isinstance(made, Fault):
+                parse_only = made.stage == "parse" and self.precision.name == "fp32"
+                self._blame_all(self._culprits(segment, made, parse_only))
+                return False
+            self._engines[segment] = made
+        return True
+
+    def _lowered(self, segment: Segment) -> Blueprint:
+        graph = self.precision.apply(
+            segment.blueprint.graph,
+            lambda: self._activations(segment),
+            lambda node: node.partition("/")[0] in self.pinned,
+        )
+        return replace(segment.blueprint, graph=graph)
+
+    def _engine(self, segment: Segment, trial: bool = False) -> Engine | Fault:
+        return self._job.make_engine(self._lowered(segment), trial)
+
+    def _blame_all(self, culprits: list[tuple[Op, str, str]]) -> None:
+        """Ops with the very same translation and shapes would meet the same refusal."""
+        verdicts = {self.fragments[op]: (stage, words) for op, stage, words in culprits}
+        for op, fragment in list(self.fragments.items()):
+            if fragment in verdicts:
+                self.blame(op, *verdicts[fragment])
+
+    def _culprits(
+        self, segment: Segment, fault: Fault, parse_only: bool
+    ) -> list[tuple[Op, str, str]]:
+        named = [(ops_named_in(place, segment.ops), words) for place, words in fault.complaints]
+        # A complaint about a fusion of several ops does not say which one is at fault.
+        sure = [(ops[0], fault.stage, words) for ops, words in named if len(ops) == 1]
+        if sure:
+            return sure
+        if fault.stage in ("crash", "context"):
+            self._check_the_machine(fault)
+
+        def fails(ops: Sequence[Op]) -> bool:
+            prefix = self._prefix(ops, segment.results)
+            if parse_only:
+                return self._job.builder.parse(prefix.blueprint) is not None
+            return isinstance(self._engine(prefix, trial=True), Fault)
+
+        return [(first_failing(segment.ops, fails), fault.stage, fault.words)]
+
+    def _prefix(self, ops: Sequence[Op], wanted: Iterable[str]) -> Segment:
+        """These ops alone, with all the results that the rest of the graph reads."""
+        inside = set(ops)
+        read = {name for op in self._graph.ops if op not in inside for name in op.inputs}
+        read.update(wanted)
+        return self._segment(ops, [name for op in ops for name in op.results if name in read])
+
+    def _check_the_machine(self, fault: Fault) -> None:
+        """If even the simplest engine fails, no op is to blame."""
+        if isinstance(self._job.make_engine(trivial_blueprint(), trial=True), Fault):
+            raise BuildError(
+                f"TensorRT fails on any model on this machine: {fault.words}. "
+                "Check the installation with %trtinfo."
+            )
+
+    # --- For the search after a wrong result
+
+    def exposing(self, ops: Sequence[Op], every_result: bool) -> EngineStep | None:
+        """An engine for these ops that also returns what is inside it; None if it will not build."""
+        inside = [name for op in ops for name in op.results]
+        segment = self._prefix(ops, inside if every_result else self._graph.needed_at_end)
+        if self._job.target.gpu is None:  # the preview needs no plan
+            engine: Any = Engine(b"", self._lowered(segment), self._job.target, self._job.settings)
+        else:
+            engine = self._engine(segment, trial=True)
+        return None if isinstance(engine, Fault) else self._step(segment, engine)
+
+
+def _ways_for(op: Op) -> list[Way]:
+    converter = [Way.CONVERTER] if registry.converter_for(op.target) else []
+    return [*converter, Way.USUAL, *([] if registry.is_disabled(op.target) else [Way.DECOMPOSED])]
+
+
+def _untranslatable(op: Op, way: Way, result: Untranslatable) -> Refusal:
+    if way is Way.CONVERTER:
+        return Refusal(
+            "your converter cannot be translated",
+            "Use only ops that convert, and no Python that depends on a tensor's values.",
+            result.why,
+        )
+    if result.declined:
+        return Refusal(result.why, "Use smaller sizes, or leave it in torch.")
+    return refusals.refused_at("translate", op, result.why)

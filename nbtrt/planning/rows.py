@@ -1,0 +1,107 @@
+"""Turns a finished plan into the rows of a report."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from nbtrt.graph import Graph, Op, Site, Value, walk
+from nbtrt.planning.flops import flops
+from nbtrt.planning.planner import Planner
+from nbtrt.planning.refusals import TOO_SMALL, Refusal
+from nbtrt.report import STATUSES, OpRow, SegmentRow, merged
+from nbtrt.runtime.program import EngineStep, Step
+from nbtrt.shapes.ranges import Point
+
+
+def row_of(site: Site, status: str, reason: str = "", work: float = 0.0) -> OpRow:
+    return OpRow(
+        site.op, 1, status, reason, site.module, site.line.source, site.line.code, flops=work
+    )
+
+
+def refused_row(site: Site, refusal: Refusal, work: float = 0.0) -> OpRow:
+    return replace(
+        row_of(site, "torch", refusal.reason, work), detail=refusal.detail, cure=refusal.cure
+    )
+
+
+def op_flops(graph: Graph, point: Point) -> dict[Op, float]:
+    def shapes(names: Iterable[str]) -> list[tuple[int, ...]]:
+        return [graph.types[name].shape_at(sizes) for name in names]
+
+    # A size with no bound has no typical value either.
+    sizes = {name: 1 for op in graph.ops for name, _, _ in op.binds} | point
+    return {
+        op: flops(
+            op.site.op if op.site else "",
+            shapes(x.name for x in walk(op.args) if isinstance(x, Value)),
+            shapes(op.results),
+        )
+        for op in graph.ops
+    }
+
+
+def op_rows(graph: Graph, planner: Planner, work: Mapping[Op, float]) -> tuple[OpRow, ...]:
+    notes = {node.partition("/")[0]: why for node, why in planner.precision.kept.items()}
+    notes |= planner.pinned
+    rows = {site: row_of(site, "rewritten", "constant, so computed once") for site in graph.folded}
+    for op in graph.ops:
+        if op.site is None:
+            continue
+        refusal = TOO_SMALL if op in planner.too_small else planner.refusals.get(op)
+        if refusal:
+            row = refused_row(op.site, refusal, work[op])
+        else:
+            reason = planner.fragments[op].reason or ""
+            row = row_of(op.site, "rewritten" if reason else "native", reason, work[op])
+            row = replace(row, precision_note=notes.get(op.name, ""))
+        if (earlier := rows.get(op.site)) is not None:  # one op of the user's, several of ours
+            worst = min(
+                earlier, row, key=lambda r: (STATUSES.index(r.status), r.reason == TOO_SMALL.reason)
+            )
+            row = replace(worst, flops=max(earlier.flops, row.flops))
+        rows[op.site] = row
+    return merged(rows.values())
+
+
+def grouped(steps: Sequence[Step]) -> list[list[Step]]:
+    """The steps of each segment: one engine, or a run of torch ops."""
+    runs = itertools.groupby(steps, lambda step: step if isinstance(step, EngineStep) else None)
+    return [list(run) for _, run in runs]
+
+
+def segment_rows(
+    graph: Graph, steps: Sequence[Step], work: Mapping[Op, float], labels: Mapping[str, str]
+) -> tuple[SegmentRow, ...]:
+    makers = {
+        name: op.site.op.removeprefix("aten.") for op in graph.ops if op.site for name in op.results
+    }
+
+    def described(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(f"{labels.get(n) or makers.get(n, n)}: {graph.types[n]}" for n in names)
+
+    rows, read_later = [], graph.needed_at_end
+    for run in reversed(grouped(steps)):
+        ops = [op for step in run for op in (step.ops if isinstance(step, EngineStep) else [step])]
+        made = [name for op in ops for name in op.results]
+        fixed = {*made, *graph.constants.keys() - graph.updates.keys()}
+        read = list(dict.fromkeys(name for op in ops for name in op.inputs if name not in fixed))
+        sites = list(dict.fromkeys(op.site for op in ops if op.site))
+        ends = [" in ".join(filter(None, (site.op, site.module))) for site in sites] or ["checks"]
+        engine = run[0].engine if isinstance(run[0], EngineStep) else None
+        rows.append(
+            SegmentRow(
+                "tensorrt" if engine else "torch",
+                len(sites),
+                sum(work[op] for op in ops),
+                ends[0],
+                ends[-1],
+                described(read),
+                described(name for name in made if name in read_later),
+                len(engine.plan) if engine else 0,
+            )
+        )
+        read_later.update(read)
+    return tuple(reversed(rows))

@@ -1,0 +1,1 @@
+"""Low precision, written into the ONNX graph."""

@@ -1,0 +1,117 @@
+"""Views and copies, spelt so that ONNX needs no sequences and no strides."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtrt.rewrites.registry import rewrite
+from nbtrt.rewrites.tools import along, aten, is_fixed, take
+
+
+@rewrite(aten.split_with_sizes.default, aten.split.sizes)
+def split_with_sizes(x: Tensor, arguments: Any, dim: int) -> list[Tensor]:
+    edges = list(itertools.accumulate(arguments[0][1], initial=0))
+    return [aten.slice(x, dim, start, end) for start, end in itertools.pairwise(edges)]
+
+
+@rewrite(aten.split.Tensor, aten.unsafe_split.Tensor)
+def split(x: Tensor, split_size: Any, dim: int) -> list[Tensor]:
+    count = max(int((x.shape[dim] + split_size - 1) // split_size), 1)
+    return [aten.slice(x, dim, i * split_size, (i + 1) * split_size) for i in range(count)]
+
+
+@rewrite(aten.chunk.default, aten.unsafe_chunk.default)
+def chunk(x: Tensor, chunks: int, dim: int) -> list[Tensor]:
+    return split(x, (x.shape[dim] + chunks - 1) // chunks, dim)
+
+
+@rewrite(aten.unbind.int)
+def unbind(x: Tensor, dim: int) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@rewrite(aten.narrow.default)
+def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    start = start + x.shape[dim] if start < 0 else start
+    return aten.slice(x, dim, start, start + length)
+
+
+@rewrite(aten.copy.default)
+def copy(x: Tensor, src: Tensor) -> Tensor:
+    return src.to(x.dtype).expand(x.shape)
+
+
+@rewrite(aten.cat.default, aten.stack.default)
+def join(op: Any, tensors: list[Tensor], dim: int) -> Tensor:
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        dtype = torch.promote_types(dtype, tensor.dtype)
+    return op([tensor.to(dtype) for tensor in tensors], dim)
+
+
+@rewrite(aten.roll.default)
+def roll(x: Tensor, shifts: Any, dims: Any) -> Tensor:
+    if not dims:
+        return roll(x.reshape(-1), shifts, [0]).reshape(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % x.shape[dim]
+        if is_fixed(cut):
+            x = torch.cat([aten.slice(x, dim, cut), aten.slice(x, dim, 0, cut)], dim) if cut else x
+        else:
+            x = x.index_select(dim, (torch.arange(x.shape[dim]) + cut) % x.shape[dim])
+    return x
+
+
+@rewrite(aten.unfold.default)
+def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if x.dim() == 0:
+        return x.reshape(1)[:size]
+    dim = dimension % x.dim()
+    starts = torch.arange((x.shape[dim] - size) // step + 1) * step
+    return take(x, dim, starts[:, None] + torch.arange(size)).movedim(dim + 1, -1)
+
+
+@rewrite(aten.diagonal.default, aten.diagonal_copy.default)
+def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    """Gathered: a product with an identity matrix would spread inf and NaN."""
+    planes = x.movedim((dim1, dim2), (-2, -1))
+    rows, columns = planes.shape[-2:]
+    length = torch.sym_max(torch.sym_min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = offset if offset >= 0 else -offset * columns
+    return planes.flatten(-2).index_select(-1, torch.arange(length) * (columns + 1) + start)
+
+
+@rewrite(aten.as_strided.default, aten.as_strided_copy.default)
+def strided_view(x: Tensor, size: Any, stride: Any, storage_offset: Any) -> Tensor:
+    if not x.is_contiguous() or x.storage_offset():
+        raise NotImplementedError("as_strided of a view depends on its memory layout")
+    index = torch.full((), storage_offset or 0)
+    for dim, (count, step) in enumerate(zip(size, stride, strict=True)):
+        index = index + along(torch.arange(count) * step, dim, len(size))
+    return take(x.reshape(-1), 0, index)
+
+
+@rewrite(aten.pad.default)
+def pad(x: Tensor, pad: Any, mode: str, value: float | None) -> Tensor:
+    if mode == "constant":
+        return aten.constant_pad_nd(x, pad, value or 0)
+    if mode != "circular":
+        return NotImplemented
+    for dim, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
+        size = x.shape[-dim]
+        x = x.index_select(-dim, (torch.arange(size + before + after) + size - before) % size)
+    return x
+
+
+@rewrite(aten.one_hot.default)
+def one_hot(x: Tensor, num_classes: Any) -> Tensor:
+    return (x.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
+@rewrite(aten.take.default, reason="written as an index into the flattened tensor")
+def take_flat(x: Tensor, index: Tensor) -> Tensor:
+    return take(x.reshape(-1), 0, index)

@@ -1,0 +1,91 @@
+"""Reductions that TensorRT lacks, or where ONNX's would differ from torch's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbtrt.rewrites.registry import rewrite
+from nbtrt.rewrites.tools import aten, equals_extreme, first_where, limit_work, positions
+
+_TIES = "TensorRT leaves the order of ties open; the first is found by comparison"
+
+
+def _dims(x: Tensor, dim: Any) -> list[int]:
+    dims = [dim] if isinstance(dim, int) else list(dim or range(x.dim()))
+    return dims if x.dim() else []
+
+
+@rewrite(aten.max.dim, aten.min.dim, reason=_TIES)
+def extreme_with_index(op: Any, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    if x.dim() == 0:
+        return x.clone(), torch.zeros((), dtype=torch.int64)
+    work = x.int() if x.dtype in (torch.bool, torch.uint8) else x
+    best = (torch.amax if "max" in str(op) else torch.amin)(work, dim, keepdim=True)
+    index = first_where(equals_extreme(work, best), positions(x, dim), dim)
+    best = best.to(x.dtype)
+    return (best, index.unsqueeze(dim)) if keepdim else (best.squeeze(dim), index)
+
+
+@rewrite(aten.argmax.default, aten.argmin.default, reason=_TIES)
+def index_of_extreme(op: Any, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if dim is None:
+        index = extreme_with_index(op, x.reshape(-1), 0, False)[1]
+        return index.reshape([1] * x.dim()) if keepdim else index
+    return extreme_with_index(op, x, dim, keepdim)[1]
+
+
+@rewrite(aten.logsumexp.default)
+def logsumexp(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    """TensorRT's ReduceLogSumExp does not subtract the maximum, and so overflows."""
+    x = x if x.is_floating_point() else x.float()
+    if x.dim() == 0:
+        return x.clone()
+    peak = x.amax(dim, keepdim=True)
+    peak = torch.where(peak.abs() == math.inf, 0, peak)
+    total = (x - peak).exp().sum(dim, keepdim=True).log() + peak
+    return total if keepdim else total.squeeze(_dims(x, dim))
+
+
+@rewrite(
+    aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction
+)
+def variance(op: Any, x: Tensor, dim: Any, correction: Any, keepdim: bool) -> Any:
+    dims = _dims(x, dim)
+    count = math.prod(x.shape[d] for d in dims)
+    deviation = x - x.mean(dims, keepdim=True)
+    freedom = (
+        x.new_full((), count, dtype=torch.float32) - (1 if correction is None else correction)
+    ).clamp(min=0)
+    spread = (deviation * deviation).mean(dims, keepdim=keepdim) * (count / freedom).to(x.dtype)
+    spread = spread.sqrt() if "std" in str(op) else spread
+    return (spread, x.mean(dims, keepdim=keepdim)) if "mean" in str(op) else spread
+
+
+@rewrite(aten.mean.default, aten.mean.dim)
+def mean(x: Tensor, dtype: torch.dtype | None, dim: Any = None, keepdim: bool = False) -> Tensor:
+    x = x.to(dtype or x.dtype)
+    return x.mean(_dims(x, dim), keepdim) if x.dim() else x.clone()
+
+
+@rewrite(aten._cdist_forward.default, aten.cdist.default, reason="written as a norm of differences")
+def distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
+    limit_work([*x1.shape, x2.shape[-2]], "pairwise distance")
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
+
+
+@rewrite(
+    aten.mm.default,
+    aten.bmm.default,
+    aten.matmul.default,
+    reason="TensorRT multiplies only float matrices; summed",
+)
+def integer_product(arguments: Any) -> Tensor:
+    left, right = arguments[0][:2]
+    if left.is_floating_point() or min(left.dim(), right.dim()) < 2:
+        return NotImplemented
+    limit_work([*left.shape, right.shape[-1]], "integer matrix product")
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2).to(left.dtype)

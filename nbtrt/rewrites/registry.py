@@ -1,0 +1,136 @@
+"""Which function stands for which op: the built-in rewrites and the user's converters."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from nbtrt import torch_private
+from nbtrt.calls import same_value, signature_of
+from nbtrt.errors import OptionError
+from nbtrt.selection import find_op
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`function` takes the op's arguments by name, with the first tensor as `x`.
+
+    It returns NotImplemented where the op needs no help. Without a `reason` it only spells the op
+    for ONNX, and the op counts as native.
+    """
+
+    function: Callable[..., Any]
+    reason: str | None
+
+    def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return call_by_name(self.function, op, args, kwargs)
+
+
+def call_by_name(function: Callable[..., Any], op: Any, args: Any, kwargs: Any, **more: Any) -> Any:
+    """Pass `function` those arguments of the op that it names; `op` is the op itself."""
+    named = torch_private.named_arguments(op, args, kwargs)
+    offered = {("x" if k in ("self", "input") else k): v for k, v in named.items()}
+    offered |= {"op": op, "arguments": (args, kwargs), **more}
+    wanted = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in wanted})
+
+
+BUILT_IN: dict[Any, list[Rewrite]] = defaultdict(list)
+FOR_COMPLEX: dict[Any, list[Rewrite]] = defaultdict(list)
+_converters: dict[Any, Callable[..., Any]] = {}
+_disabled: set[Any] = set()
+
+
+def rewrite(
+    *ops: Any, reason: str | None = None, table: dict[Any, list[Rewrite]] = BUILT_IN
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for overload in (overload for op in ops for overload in torch_private.overloads(op)):
+            if not torch_private.writes_in_place(overload):
+                table[overload].append(Rewrite(function, reason))
+        return function
+
+    return register
+
+
+def _overloads(op: Any) -> list[Any]:
+    found = torch_private.overloads(find_op(op))
+    functional = [
+        torch_private.out_of_place(o) if torch_private.writes_in_place(o) else o for o in found
+    ]
+    return [overload for overload in functional if overload is not None]
+
+
+def _key(overload: Any) -> str:
+    # By name: defining a custom op again makes new objects for it.
+    return overload.name()
+
+
+def converter(op: Any) -> Callable[[Function], Function]:
+    """Register a few lines of plain torch that compute `op` with ops that TensorRT takes.
+
+    `op` is an ATen op (`torch.ops.aten.erfinv`, `"erfinv"`) or a `torch.library` op. The function
+    gets the op's arguments and may return NotImplemented to pass. Each conversion checks it against
+    the op. Registering again replaces the earlier converter.
+    """
+    overloads = _overloads(op)
+
+    def register(function: Function) -> Function:
+        if not callable(function):
+            raise OptionError("@nbtrt.converter(op) goes above a function.")
+        _converters.update(dict.fromkeys(map(_key, overloads), function))
+        return function
+
+    return register
+
+
+def remove_converter(op: Any) -> None:
+    """Forget the converter registered for `op`."""
+    removed = [_converters.pop(_key(overload), None) for overload in _overloads(op)]
+    if not any(removed):
+        raise OptionError(
+            f"No converter is registered for {op}. To switch off a built-in one, call "
+            "nbtrt.disable_rewrite."
+        )
+
+
+def disable_rewrite(op: Any) -> None:
+    """Give `op` to TensorRT as it is; if TensorRT refuses, it stays in torch."""
+    _disabled.update(map(_key, _overloads(op)))
+
+
+def enable_rewrite(op: Any) -> None:
+    """Undo `disable_rewrite`."""
+    _disabled.difference_update(map(_key, _overloads(op)))
+
+
+def is_disabled(op: Any) -> bool:
+    return _key(op) in _disabled
+
+
+def converter_for(op: Any) -> Callable[..., Any] | None:
+    return _converters.get(_key(op))
+
+
+def call_converter(function: Callable[..., Any], op: Any, args: Any, kwargs: Any) -> Any:
+    """Call a user's converter, leaving out trailing defaults that it has no parameter for."""
+    given = torch_private.named_arguments(op, args, kwargs)
+    defaults = torch_private.named_arguments(op, (), {})
+    parameters = signature_of(function).parameters
+    kinds = [parameter.kind for parameter in parameters.values()]
+    room = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+    count = torch_private.positional_count(op)
+    if inspect.Parameter.VAR_POSITIONAL not in kinds:
+        count = min(count, room)
+    names = list(given)
+    keywords = {
+        name: given[name]
+        for name in names[count:]
+        if name in parameters or not same_value(given[name], defaults[name])
+    }
+    return function(*(given[name] for name in names[:count]), **keywords)

@@ -1,0 +1,1 @@
+"""What runs when a converted module is called."""

@@ -1,0 +1,287 @@
+"""Runs a plan in TensorRT, on torch's CUDA tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtrt.blueprint import Blueprint, Port
+from nbtrt.build import flavours
+from nbtrt.build.preflight import Target
+from nbtrt.errors import ExecutionError
+from nbtrt.storage.cache import Cache, key_of
+
+ALIGNMENT = 256
+_DTYPES = {
+    **{"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
+    **{"INT64": torch.int64, "INT32": torch.int32, "INT8": torch.int8, "UINT8": torch.uint8},
+}
+
+
+@dataclass
+class _Binding:
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    sets_shapes: bool
+    address: int = 0
+    shape: tuple[int, ...] = ()  # of an output, at the current input shapes
+    allocator: Any = None
+
+
+class TensorRTExecutor:
+    def __init__(
+        self,
+        plan: bytes,
+        blueprint: Blueprint,
+        target: Target,
+        cache: Cache,
+        graphs: bool = False,
+        eager: bool = False,
+    ) -> None:
+        self._trt = trt = flavours.load(target.flavour)
+        self._logger = flavours.logger_of(trt)
+        self._device, self._cache = target.device, cache
+        self._lock = threading.Lock()
+        self._kernels_key = key_of("kernels", hashlib.sha256(plan).hexdigest(), target.stamp())
+        with torch.cuda.device(self._device):
+            self._runtime = trt.Runtime(self._logger)
+            self._engine = self._runtime.deserialize_cuda_engine(plan)
+            self._check(self._engine is not None, "load the plan")
+            saved = cache.get(self._kernels_key)
+            self._held = flavours.new_context(
+                trt, target.flavour, self._engine, saved, graphs, eager
+            )
+            self._context = self._held.handle
+            self._check(self._context is not None, "create an execution context")
+            self._side_stream = torch.cuda.Stream()
+            self._finished = torch.cuda.Event()
+            # TensorRT reads address 0, which is where an empty tensor lies, as "not set".
+            self._placeholder = allocate((ALIGNMENT,), torch.uint8, self._device)
+        self._inputs = self._bindings(blueprint.inputs, trt.TensorIOMode.INPUT)
+        self._outputs = self._bindings(blueprint.outputs, trt.TensorIOMode.OUTPUT)
+        self._last_stream: Any = None
+        self._profile = 0
+        self._bound_for: Any = None
+
+    def _check(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            words = " ".join(text for is_error, text in self._logger.drain() if is_error)
+            raise ExecutionError(f"TensorRT could not {action}: {words or 'it gave no reason'}")
+
+    def _bindings(self, ports: Sequence[Port], mode: Any) -> list[_Binding]:
+        engine, trt = self._engine, self._trt
+        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+        theirs = [name for name in names if engine.get_tensor_mode(name) == mode]
+        self._check(len(theirs) == len(ports), "match the plan's inputs and outputs to the graph's")
+        bindings = []
+        for port, by_position in zip(ports, theirs, strict=True):
+            name = port.name if port.name in theirs else by_position  # the parser renames some
+            self._check(
+                engine.get_tensor_format(name) == trt.TensorFormat.LINEAR, f"lay out {name}"
+            )
+            on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+            bindings.append(
+                _Binding(
+                    name,
+                    _DTYPES[engine.get_tensor_dtype(name).name],
+                    torch.device("cpu") if on_host else self._device,
+                    engine.is_shape_inference_io(name),
+                )
+            )
+        return bindings
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        """Enqueue one run, ordered on torch's current stream. The host does not wait for it."""
+        with self._lock, torch.cuda.device(self._device):
+            tensors = [_prepared(x, b) for x, b in zip(inputs, self._inputs, strict=True)]
+            return self._run(tensors, profile)
+
+    def _run(self, tensors: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
+        current = torch.cuda.current_stream()
+        # On the default stream TensorRT would add synchronisations of its own.
+        stream = self._side_stream if current == torch.cuda.default_stream() else current
+        self._follow_last_run(stream)
+        outputs = self._bind(tensors, profile, stream)
+        if stream is not current:
+            stream.wait_stream(current)
+        try:
+            self._execute(stream)
+        finally:
+            self._finished.record(stream)
+            if stream is not current:
+                current.wait_stream(stream)
+        results = [
+            binding.allocator.result(binding.dtype) if output is None else output
+            for binding, output in zip(self._outputs, outputs, strict=True)
+        ]
+        for tensor, binding in zip(tensors + results, self._inputs + self._outputs, strict=True):
+            if binding.device is self._device:
+                tensor.record_stream(stream)
+        return results
+
+    def _follow_last_run(self, stream: Any) -> None:
+        """The context's scratch memory is busy until its last run has ended."""
+        if self._last_stream is not None and self._last_stream != stream:
+            stream.wait_event(self._finished)
+        self._last_stream = stream
+
+    def _execute(self, stream: Any) -> None:
+        self._check(self._context.execute_async_v3(stream.cuda_stream), "run the engine")
+
+    def _key(self, tensors: list[torch.Tensor], profile: int) -> tuple[Any, ...]:
+        """What the context's shapes depend on."""
+        pairs = zip(tensors, self._inputs, strict=True)
+        return profile, *(x.tolist() if b.sets_shapes else x.shape for x, b in pairs)
+
+    def _bind(self, tensors: list[torch.Tensor], profile: int, stream: Any) -> list[Any]:
+        key = self._key(tensors, profile)
+        if key == self._bound_for:
+            for binding, tensor in zip(self._inputs, tensors, strict=True):
+                self._set_address(binding, tensor)
+        else:
+            self._bound_for = None  # so that a failure half-way is not mistaken for a binding
+            self._set_shapes(tensors, profile, stream)
+            self._bound_for = key
+        outputs = [
+            None if -1 in b.shape else allocate(b.shape, b.dtype, b.device) for b in self._outputs
+        ]
+        for binding, output in zip(self._outputs, outputs, strict=True):
+            if output is not None:
+                self._set_address(binding, output)
+        return outputs
+
+    def _set_shapes(self, tensors: list[torch.Tensor], profile: int, stream: Any) -> None:
+        context = self._context
+        try:
+            if profile != self._profile:
+                switched = context.set_optimization_profile_async(profile, stream.cuda_stream)
+                self._check(switched is not False, f"switch to profile {profile}")
+                self._profile = profile
+            for binding, tensor in zip(self._inputs, tensors, strict=True):
+                shape = tuple(tensor.shape)
+                self._check(
+                    context.set_input_shape(binding.name, shape), f"take {binding.name} as {shape}"
+                )
+                binding.address = 0
+                self._set_address(binding, tensor)
+            missing = context.infer_shapes()
+        except RuntimeError as error:
+            self._check(False, f"work out the shapes ({error})")
+        self._check(not missing, f"work out the shapes without {missing}")
+        for binding in self._outputs:
+            binding.shape, binding.address = tuple(context.get_tensor_shape(binding.name)), 0
+            if -1 in binding.shape and binding.allocator is None:
+                binding.allocator = _new_allocator(self._trt, self._device)
+                attached = context.set_output_allocator(binding.name, binding.allocator)
+                self._check(attached, f"attach an allocator to {binding.name}")
+
+    def _set_address(self, binding: _Binding, tensor: torch.Tensor) -> None:
+        address = tensor.data_ptr() if tensor.numel() else self._placeholder.data_ptr()
+        if address != binding.address:
+            self._check(
+                self._context.set_tensor_address(binding.name, address), f"bind {binding.name}"
+            )
+            binding.address = address
+
+    def layer_times(self, inputs: Sequence[Any], profile: int, runs: int) -> dict[str, float]:
+        """Mean milliseconds by layer. Profiling blocks, so use an executor made for the purpose."""
+        trt, totals = self._trt, dict[str, float]()
+
+        class Profiler(trt.IProfiler):  # type: ignore[name-defined]
+            def __init__(self) -> None:
+                trt.IProfiler.__init__(self)
+
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                totals[layer_name] = totals.get(layer_name, 0.0) + ms / runs
+
+        self.run(inputs, profile)
+        self._context.profiler = self._profiler = Profiler()
+        for _ in range(runs):
+            self.run(inputs, profile)
+        # A fused layer's own name is generated; its metadata lists the ONNX nodes in it.
+        inspector = self._engine.create_engine_inspector()
+        layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+        notes = {x["Name"]: x.get("Metadata", "") for x in layers["Layers"] if isinstance(x, dict)}
+        return {f"{name} {notes.get(name, '')}".strip(): ms for name, ms in totals.items()}
+
+    def save_kernels(self) -> None:
+        """Keep what RTX has compiled so far, so that the next context starts at once."""
+        with self._lock, torch.cuda.device(self._device):
+            if self._held.kernel_cache is not None and (
+                blob := self._held.kernel_cache.serialize()
+            ):
+                self._cache.put(self._kernels_key, bytes(blob))
+
+    def close(self) -> None:
+        self.save_kernels()
+        if self._last_stream is not None:
+            self._finished.synchronize()
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """torch's own CUDA allocator aligns to 512 bytes; the CPU's and other backends need not."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    block = torch.empty(tensor.nbytes + ALIGNMENT, dtype=torch.uint8, device=device)
+    start = -block.data_ptr() % ALIGNMENT
+    return block[start : start + tensor.nbytes].view(dtype).view(shape)
+
+
+def _prepared(value: Any, binding: _Binding) -> torch.Tensor:
+    """The input as TensorRT reads it: dense and aligned. One that already is, is not copied."""
+    if not isinstance(value, torch.Tensor):
+        return allocate((), binding.dtype, binding.device).fill_(value)
+    if (
+        value.device == binding.device
+        and value.dtype is binding.dtype
+        and value.is_contiguous()
+        and value.data_ptr() % ALIGNMENT == 0
+        and not value.is_neg()
+    ):
+        return value
+    return allocate(value.shape, binding.dtype, binding.device).copy_(value.detach())
+
+
+def _new_allocator(trt: Any, device: torch.device) -> Any:
+    class Allocator(trt.IOutputAllocator):
+        """Gives each run new storage, so that it cannot overwrite an earlier result."""
+
+        def __init__(self) -> None:
+            trt.IOutputAllocator.__init__(self)
+            self.storage: torch.Tensor | None = None
+            self.shape: tuple[int, ...] = ()
+
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            self.storage = None
+            try:
+                self.storage = allocate((max(size, 1),), torch.uint8, device)
+            except torch.OutOfMemoryError:
+                return 0  # TensorRT would swallow the exception; this makes the run fail
+            return self.storage.data_ptr()
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+        def result(self, dtype: torch.dtype) -> torch.Tensor:
+            storage, self.storage = self.storage, None
+            size = torch.Size(self.shape).numel() * dtype.itemsize
+            if not size:
+                return torch.empty(self.shape, dtype=dtype, device=device)
+            if storage is None:
+                raise ExecutionError("No GPU memory is left for an output. Free some, and retry.")
+            return storage[:size].view(dtype).view(self.shape)
+
+    return Allocator()

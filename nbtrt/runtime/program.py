@@ -1,0 +1,214 @@
+"""Runs a captured graph as a sequence of engines and torch ops."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from nbtrt import torch_private
+from nbtrt.errors import ExecutionError, InputError, first_line
+from nbtrt.graph import Graph, Op, Value
+from nbtrt.runtime.engine import Engine
+from nbtrt.runtime.interpreter import Values, last_uses, resolve, run_op
+from nbtrt.runtime.preview import MissingKernel
+from nbtrt.shapes.sizes import Size, evaluate
+from nbtrt.structure import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class EngineStep:
+    engine: Engine
+    feeds: tuple[Value | Size, ...]
+    results: tuple[str, ...]
+    ops: tuple[Op, ...]  # what it stands for; they run in torch if there can be no preview
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        made = {name for op in self.ops for name in op.results}
+        read = [name for op in self.ops for name in op.inputs if name not in made]
+        return tuple(dict.fromkeys([f.name for f in self.feeds if isinstance(f, Value)] + read))
+
+
+Step = EngineStep | Op
+# Wraps each step of a call, to time it or to look at its values.
+Watcher = Callable[[Step, Values, dict[str, Any]], contextlib.AbstractContextManager[Any]]
+
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        steps: Sequence[Step],
+        layout: Layout,
+        device: torch.device,
+        state: Values | None = None,
+    ) -> None:
+        self.graph, self.steps, self.layout, self.device = graph, list(steps), layout, device
+        torch_ops = [step for step in steps if isinstance(step, Op)]
+        read = {name for op in torch_ops for name in op.inputs} | graph.needed_at_end
+        held = graph.constants | (state or {})
+        self.state = {name: held[name].to(device) for name in graph.updates if name in held}
+        self._constants = {
+            name: x.to(device) for name, x in graph.constants.items() if name in read
+        }
+        kept = {*graph.needed_at_end, *graph.updates}
+        self._freed = last_uses(self.steps, kept)
+        self._complex = {name for name, kind in graph.types.items() if kind.dtype.is_complex}
+        self._written_inputs = [name for name in graph.updates if name in graph.inputs]
+        self._lock = threading.Lock() if self.state else None
+        made_by_engines = {n for s in steps if isinstance(s, EngineStep) for n in s.results}
+        self._is_plain = not (torch_ops or graph.updates) and all(
+            not isinstance(x, Value) or x.name in made_by_engines for x in graph.outputs
+        )
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [step.engine for step in self.steps if isinstance(step, EngineStep)]
+
+    def twin(
+        self, swap: Callable[[Engine], Engine] = lambda engine: engine, device: Any = None
+    ) -> Program:
+        """A program whose state starts from this one's and is its own from then on."""
+        steps = [
+            replace(s, engine=swap(s.engine)) if isinstance(s, EngineStep) else s
+            for s in self.steps
+        ]
+        return Program(self.graph, steps, self.layout, device or self.device, self.state)
+
+    def __call__(
+        self,
+        tensors: Sequence[torch.Tensor],
+        profile: int,
+        point: Mapping[str, int],
+        watch: Watcher | None = None,
+    ) -> Any:
+        if self._is_plain:
+            leaves = self._run(tensors, profile, point, watch)
+        else:
+            with self._lock or contextlib.nullcontext(), _plain_torch(self.device):
+                leaves = self._run(tensors, profile, point, watch)
+        home = tensors[0].device if tensors else self.device
+        if home != self.device or self.graph.cpu_outputs:
+            leaves = [
+                x.to("cpu" if i in self.graph.cpu_outputs else home)
+                if isinstance(x, torch.Tensor)
+                else x
+                for i, x in enumerate(leaves)
+            ]
+        return self.layout.build(iter(leaves))
+
+    def _run(
+        self,
+        tensors: Sequence[torch.Tensor],
+        profile: int,
+        point: Mapping[str, int],
+        watch: Watcher | None,
+    ) -> list[Any]:
+        graph, device = self.graph, self.device
+        values = self._constants | self.state
+        for name, tensor in zip(graph.inputs, tensors, strict=True):
+            values[name] = tensor if tensor.device == device else tensor.to(device)
+        sizes = dict(point)
+        for step, freed in zip(self.steps, self._freed, strict=True):
+            if watch is None:
+                self._run_step(step, values, sizes, profile)
+            else:
+                with watch(step, values, sizes):
+                    self._run_step(step, values, sizes, profile)
+            for name in freed:
+                values.pop(name, None)
+        leaves = [resolve(leaf, values, sizes, device) for leaf in graph.outputs]
+        if self._is_plain:
+            return leaves
+        self._apply_updates(tensors, values)
+        return self._without_our_storage(leaves)
+
+    def _run_step(self, step: Step, values: Values, sizes: dict[str, Any], profile: int) -> None:
+        if isinstance(step, Op):
+            self._run_in_torch(step, values, sizes)
+            return
+        try:
+            results = step.engine.run(self.feed(step, values, sizes), profile)
+        except MissingKernel:
+            if not step.ops:
+                raise
+            values |= {n: x for n, x in self.graph.constants.items() if n not in values}
+            with _plain_torch(self.device):
+                for op in step.ops:
+                    self._run_in_torch(op, values, sizes)
+            return
+        for name, result in zip(step.results, results, strict=True):
+            values[name] = torch.view_as_complex(result) if name in self._complex else result
+
+    def feed(self, step: EngineStep, values: Values, sizes: Mapping[str, Any]) -> list[Any]:
+        return [
+            evaluate(feed, sizes)
+            if isinstance(feed, Size)
+            else torch.view_as_real(values[feed.name].resolve_conj())
+            if feed.name in self._complex
+            else values[feed.name]
+            for feed in step.feeds
+        ]
+
+    def _run_in_torch(self, op: Op, values: Values, sizes: dict[str, Any]) -> None:
+        try:
+            run_op(op, values, sizes, self.device)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError) as error:
+            where = f"{op.site.op} at {op.site.line}" if op.site else "A check of sizes"
+            raise ExecutionError(f"{where} failed in torch: {first_line(error)}") from error
+
+    def _apply_updates(self, tensors: Sequence[torch.Tensor], values: Values) -> None:
+        given = dict(zip(self.graph.inputs, tensors, strict=True))
+        for name in self._written_inputs:
+            others = [n for n, x in given.items() if n != name and _overlap(x, given[name])]
+            if others:
+                raise InputError(
+                    f"forward writes into {name}, which shares memory with {others[0]}; the "
+                    f"converted module treats them as separate. Pass {name}.clone()."
+                )
+        # Cloned first, because a new value may be a view of another old one.
+        for name, new in [(name, values[v].clone()) for name, v in self.graph.updates.items()]:
+            if name in given:
+                given[name].copy_(new)
+            else:
+                self.state[name] = new
+
+    def _without_our_storage(self, leaves: list[Any]) -> list[Any]:
+        """The caller may write into a result, which must not reach a weight."""
+        ours = {torch_private.storage_id(x) for x in self._constants.values()}
+        return [
+            (
+                x.clone()
+                if torch_private.storage_id(x) in ours
+                else x.detach()
+                if x.requires_grad
+                else x
+            )
+            if isinstance(x, torch.Tensor)
+            else x
+            for x in leaves
+        ]
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def span(x: torch.Tensor) -> tuple[int, int]:
+        reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr(), x.data_ptr() + (reach + 1) * x.element_size() * bool(x.numel())
+
+    (a, b), (c, d) = span(first), span(second)
+    return a < d and c < b
+
+
+@contextlib.contextmanager
+def _plain_torch(device: torch.device) -> Iterator[None]:
+    """Engines ignore the caller's autograd and autocast, so the ops between them must too."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield

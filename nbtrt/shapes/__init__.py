@@ -1,0 +1,1 @@
+"""Input shapes: their spellings, their ranges and arithmetic over them."""

@@ -1,0 +1,131 @@
+"""Inputs of other sizes and other values, derived from the example so that they stay valid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from nbtrt.calls import Call
+from nbtrt.shapes.ranges import Point, Profile, corner
+from nbtrt.shapes.space import ShapeSpace
+
+
+def resized(call: Call, shapes: Mapping[str, Sequence[int]]) -> Call:
+    """Each tensor cut or repeated to its new shape, so token ids and masks keep their meaning."""
+    return call.with_tensors(_resized(x, shapes[name]) for name, x in call.tensors.items())
+
+
+def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    if not tensor.numel():
+        return tensor.new_zeros(shape)
+    for dim, size in enumerate(shape):
+        if size != tensor.shape[dim]:
+            index = torch.arange(size, device=tensor.device) % tensor.shape[dim]
+            tensor = tensor.index_select(dim, index)
+    return tensor
+
+
+def varied(call: Call, seed: int = 1) -> Call:
+    generator = torch.Generator().manual_seed(seed)
+    return call.with_tensors(
+        _varied(x.cpu(), generator).to(x.device) for x in call.tensors.values()
+    )
+
+
+def _varied(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    if not tensor.numel():
+        return tensor
+    if tensor.is_complex():
+        return torch.complex(_varied(tensor.real, generator), _varied(tensor.imag, generator))
+    low, high = (float(end) for end in tensor.aminmax())
+    if not tensor.is_floating_point() or _is_mask_or_index(tensor, low, high):
+        return _rearranged(tensor, low, high)
+    jitter = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
+    if low == high:  # torch.ones and torch.zeros are common examples, and hide most faults
+        return low * (1 - jitter / 2) if low else jitter
+    flat = tensor.reshape(-1)
+    moved = (
+        flat.flip(0).roll(int(torch.randint(len(flat), (), generator=generator))).view(tensor.shape)
+    )
+    return torch.lerp(moved, tensor, jitter / 4)  # a blend stays within the example's range
+
+
+def _is_mask_or_index(tensor: torch.Tensor, low: float, high: float) -> bool:
+    if not (abs(low) < 1e30 and abs(high) < 1e30):
+        return True
+    return (
+        low < high
+        and low.is_integer()
+        and high.is_integer()
+        and bool((tensor == tensor.round()).all())
+    )
+
+
+def _rearranged(tensor: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    if tensor.dim() == 0:
+        return tensor
+    moved = tensor.roll(1, 0)
+    if low == high == 1 and tensor.dim() == 2 and tensor.shape[1] > 1:  # a mask that hides nothing
+        moved[-1, -(tensor.shape[1] // 2) :] = 0
+    is_mask = tensor.is_floating_point() or (low >= 0 and high <= 1)
+    return moved if is_mask or tensor.dim() == 1 else moved.roll(1, -1)
+
+
+def zero_indices(call: Call) -> Call:
+    """For inputs that index an axis: cutting that axis leaves them out of range."""
+
+    def is_index(x: torch.Tensor) -> bool:
+        return x.dtype in (torch.int32, torch.int64) and bool((x > 1).any())
+
+    return call.with_tensors(
+        torch.zeros_like(x) if is_index(x) else x for x in call.tensors.values()
+    )
+
+
+def scaled(call: Call, factor: float) -> Call:
+    tensors = call.tensors.values()
+    return call.with_tensors(x * factor if x.is_floating_point() else x for x in tensors)
+
+
+def odd_point(profile: Profile, ceiling: Point) -> Point:
+    """Sizes between the ends that are odd where they can be, and are not opt."""
+    point = {}
+    for name, span in profile.items():
+        # Near opt, a check costs about what the user's own call does.
+        middle = span.nearest(min((span.min + ceiling[name]) / 2, span.opt * 1.5 + 1))
+        near = [middle + shift * span.step for shift in (0, 1, -1, 2, -2, 3, -3)]
+        inside = [size for size in near if span.min < size < span.max] or [middle]
+        point[name] = min(inside, key=lambda size: (size % 2 == 0, size == span.opt))
+    return point
+
+
+def points_to_check(
+    space: ShapeSpace, is_affordable: Callable[[Point], bool]
+) -> tuple[list[tuple[str, Point]], list[str]]:
+    """Each profile's min, max and an odd size between; and a note on each max that costs too much."""
+    points, notes = [], []
+    for number, profile in enumerate(space.profiles if space.profiles[0] else ()):
+        prefix = f"profile {number} " if len(space.profiles) > 1 else ""
+        low, high = corner(profile, "min"), corner(profile, "max")
+        reachable = _shrunk(profile, high, is_affordable)
+        points.append((f"{prefix}min", low))
+        points.append((f"{prefix}an odd size", odd_point(profile, reachable)))
+        if reachable == high:
+            points.append((f"{prefix}max", high))
+            continue
+        points.append((f"{prefix}towards max", reachable))
+        ends = {name: low | {name: high[name]} for name in profile if len(profile) > 1}
+        alone = {name: point for name, point in ends.items() if is_affordable(point)}
+        points += [(f"{prefix}max of {space.describe(name)}", p) for name, p in alone.items()]
+        sizes = ", ".join(f"{space.describe(n)} at {reachable[n]} of {high[n]}" for n in profile)
+        notes.append(f"The {prefix}max costs too much to run, so it was checked with {sizes}.")
+    return points, notes
+
+
+def _shrunk(profile: Profile, point: Point, is_affordable: Callable[[Point], bool]) -> Point:
+    share = 1.0
+    while not is_affordable(point) and point != corner(profile, "min"):
+        share *= 0.8
+        point = {name: s.nearest(s.min + (s.max - s.min) * share) for name, s in profile.items()}
+    return point

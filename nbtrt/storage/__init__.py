@@ -1,0 +1,1 @@
+"""Saved modules, exported folders and the cache."""

@@ -1,0 +1,1 @@
+"""Ops become ONNX."""

@@ -1,0 +1,1 @@
+"""Comparison of a converted module with its original."""

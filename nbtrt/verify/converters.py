@@ -1,0 +1,55 @@
+"""Checks the user's converters against the ops that they stand for, on real activations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from nbtrt.capture.lines import line_of
+from nbtrt.capture.snapshot import reference_mode
+from nbtrt.errors import first_line
+from nbtrt.graph import Graph, Op, transform, walk
+from nbtrt.rewrites import registry
+from nbtrt.runtime.interpreter import Values, resolve, run_graph
+from nbtrt.verify.compare import compare_tensors
+from nbtrt.verify.reference import Sample
+from nbtrt.verify.tolerance import Tolerance
+
+
+def wrong_converters(
+    graph: Graph, samples: Iterable[Sample], device: torch.device, tolerance: Tolerance
+) -> dict[Op, str]:
+    """The ops whose converter differs from them, and how."""
+    converters = {op: registry.converter_for(op.target) for op in graph.ops}
+    wrong: dict[Op, str] = {}
+
+    def check(op: Op, values: Values, sizes: dict[str, Any]) -> None:
+        function = converters[op]
+        if function is None or op in wrong:
+            return
+        private = {name: values[name].clone() for name in op.inputs}
+        args, kwargs = transform((op.args, op.kwargs), lambda x: resolve(x, private, sizes, device))
+        try:
+            with device:
+                result = registry.call_converter(function, op.target, args, kwargs)
+        except Exception as error:  # the user's code may raise anything
+            wrong[op] = f"{line_of(error)} raises {type(error).__name__}: {first_line(error)}"
+            return
+        if result is not NotImplemented and (gap := _difference(op, result, values, tolerance)):
+            wrong[op] = gap
+
+    for sample in samples if any(converters.values()) else ():
+        with reference_mode():
+            run_graph(graph, list(sample.call.tensors.values()), sample.point, device, check)
+    return wrong
+
+
+def _difference(op: Op, result: Any, values: Values, tolerance: Tolerance) -> str | None:
+    tensors = [x for x in walk(result) if isinstance(x, torch.Tensor)]
+    if len(tensors) != len(op.results):
+        return f"it returns {len(tensors)} tensors, and the op returns {len(op.results)}"
+    pairs = zip(tensors, op.results, strict=True)
+    gaps = (compare_tensors("its result", x, values[name], tolerance)[1] for x, name in pairs)
+    return next(filter(None, gaps), None)

@@ -1,0 +1,242 @@
+"""Explains a mismatch: a wrong op, a near-tie, or rounding that adds up.
+
+Engines are made to return every value inside them, so one run shows each op's own error: the gap
+between its result and what torch makes of the very same inputs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbtrt.capture.snapshot import reference_mode
+from nbtrt.errors import ExecutionError
+from nbtrt.graph import Graph, Op
+from nbtrt.planning.planner import Planner
+from nbtrt.planning.search import first_failing
+from nbtrt.runtime.interpreter import Values, call_op, run_graph
+from nbtrt.runtime.program import EngineStep, Program, Step
+from nbtrt.translate.assembly import ops_named_in
+from nbtrt.verify.compare import compare, compare_tensors
+from nbtrt.verify.reference import Sample
+from nbtrt.verify.tolerance import Tolerance
+
+_STEPPED = frozenset(
+    f"aten.{name}"
+    for name in "floor ceil round trunc sign sgn frac fmod remainder floor_divide heaviside "
+    "threshold hardshrink fake_quantize_per_tensor_affine fake_quantize_per_channel_affine".split()
+)
+# One op has less room than the whole model, or a wrong one could hide behind the others.
+_OWN_SHARE = 0.5
+_CANCELLATION_ULPS = 32
+
+
+@dataclass
+class Diagnosis:
+    culprits: list[tuple[Op, str, str]] = field(default_factory=list)  # op, stage, words
+    excuse: str | None = None  # why the mismatch is none
+    drifting: Op | None = None  # with neither of those, the first op that is too far off
+    expected: Any = None  # with an excuse, torch's result given the engines' choices
+
+
+def exposed(program: Program, planner: Planner) -> Program:
+    steps = [
+        (planner.exposing(step.ops, True) or step) if isinstance(step, EngineStep) else step
+        for step in program.steps
+    ]
+    return Program(program.graph, steps, program.layout, program.device, program.state)
+
+
+class Replay:
+    """One run of a program, with every value that its steps read or returned."""
+
+    def __init__(self, program: Program, sample: Sample, profile: int) -> None:
+        self.values: Values = {}
+        self.sizes: dict[str, Any] = dict(sample.point)
+        self.result: Any = None
+        self.failure: tuple[Step, ExecutionError] | None = None
+        self.values |= {n: x.to(program.device) for n, x in program.graph.constants.items()}
+        with reference_mode(), contextlib.suppress(ExecutionError):
+            tensors = list(sample.call.copy().tensors.values())
+            self.result = program.twin()(tensors, profile, sample.point, self._watch)
+
+    @contextlib.contextmanager
+    def _watch(self, step: Step, values: Values, sizes: dict[str, Any]) -> Iterator[None]:
+        self.values |= {
+            name: values[name].clone()
+            for name in step.inputs
+            if name in values and name not in self.values
+        }
+        try:
+            yield
+        except ExecutionError as error:
+            self.failure = step, error
+            raise
+        self.values |= {name: values[name] for name in step.results}
+        self.sizes |= sizes
+
+
+@dataclass
+class Examiner:
+    program: Program
+    planner: Planner
+    sample: Sample
+    profile: int
+    tolerance: Tolerance  # the user's
+    rounding: Tolerance  # what the arithmetic alone accounts for
+
+    @property
+    def graph(self) -> Graph:
+        return self.program.graph
+
+    def diagnose(self) -> Diagnosis:
+        real = Replay(self.program, self.sample, self.profile)
+        if real.failure and isinstance(real.failure[0], EngineStep):
+            return self._failed_to_run(real, real.failure[0], str(real.failure[1]))
+        open_ = Replay(exposed(self.program, self.planner), self.sample, self.profile)
+        engine_ops = [op for s in self.program.steps if isinstance(s, EngineStep) for op in s.ops]
+        wrong = [(op, "result", gap) for op in engine_ops if (gap := self._own_error(op, open_))]
+        if wrong:
+            return Diagnosis(wrong)
+        if open_.failure and isinstance(open_.failure[0], EngineStep):
+            return self._failed_to_run(open_, open_.failure[0], str(open_.failure[1]))
+        if real.failure:
+            raise real.failure[1]
+        diagnosis = self._follow(open_)
+        # Exposing values changes how an engine is fused, and so may hide a fault.
+        if diagnosis.excuse == "" or (diagnosis.excuse and self._floats_differ(real, open_)):
+            diagnosis = self._fused_fault(real)
+        return diagnosis
+
+    def _failed_to_run(self, replay: Replay, step: EngineStep, words: str) -> Diagnosis:
+        named = ops_named_in(words, step.ops)
+        op = (
+            named[0]
+            if named
+            else first_failing(step.ops, lambda ops: self._run(ops, replay) is None)
+        )
+        return Diagnosis([(op, "run", words)])
+
+    def _run(self, ops: Sequence[Op], replay: Replay) -> Values | None:
+        step = self.planner.exposing(ops, False)
+        if step is None:
+            return None
+        try:
+            results = step.engine.run(
+                self.program.feed(step, replay.values, replay.sizes), self.profile
+            )
+        except ExecutionError:
+            return None
+        pairs = zip(step.results, results, strict=True)
+        return {
+            n: torch.view_as_complex(x) if self.graph.types[n].dtype.is_complex else x
+            for n, x in pairs
+        }
+
+    def _own_error(self, op: Op, replay: Replay) -> str | None:
+        values = replay.values
+        if not all(name in values for name in (*op.inputs, *op.results)):
+            return None
+        try:
+            with reference_mode():
+                results = call_op(op, values, replay.sizes, self.program.device)
+        except (RuntimeError, IndexError):  # its inputs are already wrong
+            return None
+        pairs = [(values[n], x) for n, x in zip(op.outputs, results, strict=False) if n]
+        if op.site and op.site.op == "aten.topk":  # any order among equal values is right
+            picked = values[op.inputs[0]].gather(op.argument("dim"), values[op.results[1]])
+            pairs = [(pairs[0][0], pairs[0][1]), (picked, pairs[0][1])]
+            if not op.argument("sorted"):
+                pairs = [tuple(x.sort(op.argument("dim")).values for x in pair) for pair in pairs]  # type: ignore[misc]
+        own = Tolerance(self.rounding.rtol, self.rounding.share * _OWN_SHARE, rms=self.rounding.rms)
+        slack = _cancellation([values[name] for name in op.inputs])
+        gaps = (compare_tensors("its result", a, b, own, slack)[1] for a, b in pairs)
+        return next(filter(None, gaps), None)
+
+    def _follow(self, replay: Replay) -> Diagnosis:
+        """Run torch again, but take the engines' side wherever a hair's breadth decided."""
+        ties: list[Op] = []
+        drifted: list[Op] = []
+        off: set[str] = set()
+
+        def after_op(op: Op, values: Values, sizes: dict[str, Any]) -> None:
+            theirs = {name: replay.values[name] for name in op.results if name in replay.values}
+            differing = [
+                n for n, x in theirs.items() if compare_tensors(n, x, values[n], self.tolerance)[1]
+            ]
+            if not differing:
+                return
+            slack = _cancellation([values[name] for name in op.inputs]) * (
+                self.tolerance.atol is None
+            )
+            cancels = not any(
+                compare_tensors(n, theirs[n], values[n], self.tolerance, slack)[1]
+                for n in differing
+            )
+            is_stepped = op.site is not None and op.site.op in _STEPPED
+            is_discrete = is_stepped or not all(values[n].is_floating_point() for n in op.results)
+            if off.isdisjoint(op.inputs) and (is_discrete or cancels):
+                values.update(theirs)
+                ties.append(op)
+            else:
+                off.update(differing)
+                drifted.append(op)
+
+        tensors = list(self.sample.call.copy().tensors.values())
+        with reference_mode():
+            leaves = run_graph(
+                self.graph, tensors, self.sample.point, self.program.device, after_op
+            )
+        expected = self.program.layout.build(iter(leaves))
+        if compare(replay.result, expected, self.tolerance).mismatch:
+            return Diagnosis(drifting=next(iter(drifted), self.graph.ops[-1]))
+        site = next((op.site for op in ties if op.site), None)
+        excuse = site and f"{site.op} at {site.line} is decided by near-ties, which count as equal."
+        return Diagnosis(excuse=excuse or "", expected=expected)
+
+    def _floats_differ(self, real: Replay, open_: Replay) -> bool:
+        """Whether the engines disagree with their exposed twins before any near-tie is reached."""
+        stepped = [
+            op
+            for op in self.graph.ops
+            if not all(self.graph.types[n].dtype.is_floating_point for n in op.results)
+            or (op.site and op.site.op in _STEPPED)
+        ]
+        after = {name for op in self.graph.downstream(stepped) for name in op.results}
+        shared = (real.values.keys() & open_.values.keys()) - after - self.graph.constants.keys()
+        return any(
+            compare_tensors(n, real.values[n], open_.values[n], self.tolerance)[1] for n in shared
+        )
+
+    def _fused_fault(self, real: Replay) -> Diagnosis:
+        for step in (s for s in self.program.steps if isinstance(s, EngineStep)):
+            truth = dict(real.values)
+            with reference_mode():
+                for op in step.ops:
+                    results = call_op(op, truth, real.sizes, self.program.device)
+                    truth.update((n, x) for n, x in zip(op.outputs, results, strict=False) if n)
+
+            def gap(found: Values | None, truth: Values = truth) -> str | None:
+                if found is None:
+                    return "it does not run"
+                gaps = (
+                    compare_tensors("its result", x, truth[n], self.tolerance)[1]
+                    for n, x in found.items()
+                )
+                return next(filter(None, gaps), None)
+
+            if words := gap({name: real.values[name] for name in step.results}):
+                op = first_failing(step.ops, lambda ops: gap(self._run(ops, real)) is not None)
+                return Diagnosis([(op, "result", words)])
+        return Diagnosis(drifting=self.graph.ops[-1])
+
+
+def _cancellation(inputs: Sequence[torch.Tensor]) -> float:
+    """The error that float32 leaves where values of the inputs' size cancel."""
+    floats = [x.abs() for x in inputs if x.numel() and (x.is_floating_point() or x.is_complex())]
+    peak = max((float(x.where(x < 1e30, 0).max()) for x in floats), default=0.0)
+    return _CANCELLATION_ULPS * torch.finfo(torch.float32).eps * peak

@@ -1,0 +1,1 @@
+LayerError = error_by_module = None

@@ -1,0 +1,84 @@
+"""Runs the original module, on the example and on inputs derived from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrt.calls import Call
+from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
+from nbtrt.shapes import samples
+from nbtrt.shapes.ranges import Point
+from nbtrt.shapes.space import ShapeSpace
+from nbtrt.structure import tensors_in
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Any
+    inputs_after: list[torch.Tensor]  # forward may write into its inputs
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    call: Call
+    point: Point
+    expected: Outcome
+
+
+class Rejected(Exception):
+    """The module itself fails at these sizes; its error is the cause."""
+
+
+def outcome_of(model: Callable[..., Any], call: Call) -> Outcome:
+    private = call.copy()
+    tensors = list(private.tensors.values())
+    with reference_mode():
+        return Outcome(run_model(model, private), tensors)
+
+
+def run_original(module: nn.Module, call: Call) -> Outcome:
+    return outcome_of(scratch_copy(module), call)
+
+
+def _candidates(call: Call, vary: bool) -> Iterator[Call]:
+    """From the most telling to the most likely to be valid, as for a Cholesky factor."""
+    if vary:
+        yield samples.varied(call)
+        yield samples.scaled(call, 0.9)
+    yield call
+    yield samples.zero_indices(call)
+
+
+def _has_no_nan(outcome: Outcome) -> bool:
+    floats = (
+        x for x in tensors_in(outcome.result) if x.is_floating_point() and x.layout is torch.strided
+    )
+    return not any(bool(x.sum().isnan()) for x in floats)
+
+
+def sample_at(
+    module: nn.Module, example: Call, space: ShapeSpace, point: Point, label: str, vary: bool = True
+) -> Sample:
+    """Inputs of these sizes, with other values than the example's, on which the module works."""
+    found: Sample | None = None
+    failure: Exception | None = None
+    for call in _candidates(samples.resized(example, space.shapes_at(point)), vary):
+        try:
+            sample = Sample(label, call, point, run_original(module, call))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # the user's code may raise anything
+            failure = error
+            continue
+        if found is not None or _has_no_nan(sample.expected):
+            return sample
+        found = sample
+    if found is None:
+        raise Rejected from failure
+    return found
