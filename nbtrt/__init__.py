@@ -10,6 +10,7 @@ from nbtrt.errors import NbtrtError
 
 if TYPE_CHECKING:
     from nbtrt.api import analyze, convert, load
+    from nbtrt.benchmarking import benchmark
     from nbtrt.module import TRTModule
     from nbtrt.report import Report
     from nbtrt.rewrites.registry import (
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     )
     from nbtrt.shapes.recording import record
     from nbtrt.storage.cache import clear_cache
-    from nbtrt.timing import benchmark
 
 __version__ = "0.1.0"
 
@@ -45,7 +45,7 @@ _HOMES = {
     "Report": "report",
     "TRTModule": "module",
     "analyze": "api",
-    "benchmark": "timing",
+    "benchmark": "benchmarking",
     "clear_cache": "storage.cache",
     "convert": "api",
     "converter": "rewrites.registry",

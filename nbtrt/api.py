@@ -16,10 +16,11 @@ from nbtrt.conversion import NOTHING_CONVERTED, run_conversion
 from nbtrt.errors import OptionError
 from nbtrt.job import Progress
 from nbtrt.module import TRTModule
-from nbtrt.onnx_file.conversion import OnnxSource
+from nbtrt.onnx_file.source import open_onnx
 from nbtrt.report import Report
 from nbtrt.selection import as_names
 from nbtrt.settings import Settings, settings_from
+from nbtrt.shapes.recording import Recording, latest_recording
 from nbtrt.source import Source, calibration_calls, private_call, same_form
 from nbtrt.storage import archive
 from nbtrt.torch_private import unwrapped
@@ -100,15 +101,16 @@ def convert_calls(
 
 def prepare(
     module: Model, calls: Sequence[tuple[Any, Any]], options: dict[str, Any]
-) -> tuple[Source | OnnxSource, Any, Settings]:
+) -> tuple[Source, Any, Settings]:
     options = dict(options)
     shapes, calibration = options.pop("shapes", None), options.pop("calibration", None)
     settings = settings_from(options)
     with torch.inference_mode(False):
         if isinstance(module, str | os.PathLike):
-            source: Source | OnnxSource = OnnxSource.open(module, *calls[0], shapes)
+            source: Source = open_onnx(module, *calls[0], shapes)
         else:
             source, settings = _source_of(module, calls), as_names(settings, _checked(module))
+        source.seen = shapes if isinstance(shapes, Recording) else latest_recording(module)
         if calibration is not None:
             source.calibration = calibration_calls(source.calls[0], calibration)
     return source, shapes, settings
@@ -139,10 +141,10 @@ def _checked(module: Any) -> nn.Module:
 def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> Source:
     module = _checked(module)
     signature = signature_of(module.forward)
-    examples = [private_call(Call.of(signature, args, kwargs)) for args, kwargs in calls]
-    source = Source(
-        snapshot(module), [examples[0], *(same_form(examples[0], c) for c in examples[1:])]
-    )
+    distinct = {id(call): call for call in calls}  # a loop's calls of one shape share an entry
+    copies = {key: private_call(Call.of(signature, *call)) for key, call in distinct.items()}
+    copies = {key: same_form(copies[id(calls[0])], call) for key, call in copies.items()}
+    source = Source(snapshot(module), [copies[id(call)] for call in calls])
     if any(part.training for part in module.modules()):
         source.notices.append(
             "The module is in training mode. It was converted as in eval mode, and is itself unchanged."

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from nbtrt import chatter
 from nbtrt.build.machine import this_machine
 from nbtrt.build.preflight import choose_target
 from nbtrt.errors import CaptureError, OptionError, UnsupportedError
 from nbtrt.job import Job, Progress, start_job
-from nbtrt.onnx_file.conversion import OnnxSource, convert_file
+from nbtrt.onnx_file.conversion import FileConversion
+from nbtrt.onnx_file.source import OnnxSource
 from nbtrt.planning.by_parts import PartwiseConversion
 from nbtrt.planning.subject import Subject
 from nbtrt.planning.whole import WholeConversion
@@ -21,7 +25,6 @@ from nbtrt.runtime.converted import Converted
 from nbtrt.selection import Selection, op_patterns
 from nbtrt.settings import Settings
 from nbtrt.shapes.space import ShapeSpace, learn, resolve
-from nbtrt.shapes.spec import parse_profiles
 from nbtrt.source import Source
 from nbtrt.verify.side_effects import plain_attributes
 
@@ -31,15 +34,15 @@ NOTHING_CONVERTED = (
 _LOG_LINES = 2000
 
 
-def space_for(source: Source | OnnxSource, shapes: Any) -> ShapeSpace:
+def space_for(source: Source, shapes: Any) -> ShapeSpace:
     """Where `shapes` is silent about an input, the example calls decide."""
     learnt = learn([call.shapes for call in source.calls]) if len(source.calls) > 1 else {}
-    profiles = [learnt | profile for profile in parse_profiles(shapes) or [{}]]
+    profiles = [learnt | profile for profile in source.profiles_from(shapes) or [{}]]
     return resolve(profiles, source.calls[0].shapes)
 
 
 def run_conversion(
-    source: Source | OnnxSource,
+    source: Source,
     shapes: Any,
     settings: Settings,
     progress: Progress | None = None,
@@ -55,12 +58,14 @@ def run_conversion(
     space = space_for(source, shapes)
     with start_job(settings, target, progress) as job:
         if isinstance(source, OnnxSource):
-            converted = convert_file(job, source, space, report_only)
+            converted = FileConversion(job, source, space).run(report_only)
         else:
             converted = _convert_module(job, source.at_home(), space)
     report = converted.report
-    lacks_engine = not converted.body.engines and not isinstance(source, OnnxSource)
-    notices = [NOTHING_CONVERTED] * lacks_engine + [*source.notices, *report.notices]
+    notices = [*source.notices, *report.notices]
+    if not isinstance(source, OnnxSource):
+        notices = [NOTHING_CONVERTED] * (not converted.body.engines) + notices
+        notices += _unused_choices(settings, report)
     converted.report = replace(
         report,
         shapes=tuple(converted.contract.space.as_text()),
@@ -68,7 +73,7 @@ def run_conversion(
         builder=target.builder,
         executor=target.executor,
         hardware=target.hardware,
-        notices=tuple(dict.fromkeys([*notices, *_unused_choices(settings, report)])),
+        notices=tuple(dict.fromkeys(notices)),
         log=tuple(dict.fromkeys(job.log))[-_LOG_LINES:],
         builds=job.builder.builds,
         seconds=time.perf_counter() - started,
@@ -77,15 +82,9 @@ def run_conversion(
     return converted
 
 
-def _subject(source: Source, settings: Settings, space: ShapeSpace) -> Subject:
-    kept = Selection.of(settings.torch_ops, settings.torch_modules, source.module)
-    pinned = Selection.of(settings.fp32_ops, settings.fp32_modules, source.module)
-    return Subject.of(source, settings, space, kept, pinned)
-
-
 def _convert_module(job: Job, source: Source, space: ShapeSpace) -> Converted:
     with job.stage("capture"):
-        subject = _subject(source, job.settings, space)
+        subject = Subject.of(source, job.settings, space)
     converted = why = None
     try:
         converted = WholeConversion(job, subject).run()
@@ -121,16 +120,15 @@ def _unused_choices(settings: Settings, report: Report) -> Iterator[str]:
                 yield f"{option} names {op}, which the model does not use."
 
 
-def check_shapes(source: Source | OnnxSource, shapes: Any, settings: Settings) -> ShapeSpace:
+def check_shapes(source: Source, shapes: Any, settings: Settings) -> ShapeSpace:
     """Raise the ShapeError that a conversion to these shapes would, without building."""
     space = space_for(source, shapes)
-    if isinstance(source, OnnxSource):
-        source.check_space(space)
-        return space
-    with chatter.collect([]):
-        subject = _subject(source.at_home(), replace(settings, resize_example=True), space)
-        try:
-            return subject.traced()[0].space
-        except CaptureError:  # then it converts by parts, at any size that the model takes
-            list(subject.checklist(None))
-            return space
+    settings = replace(settings, resize_example=True, fp32_ops=(), fp32_modules=())
+    with chatter.collect([]), torch.inference_mode(False):
+        subject = Subject.of(source.at_home(), settings, space)
+        if not isinstance(source, OnnxSource):
+            # What cannot be captured converts by parts, at any size that the model takes.
+            with contextlib.suppress(CaptureError):
+                return subject.traced()[0].space
+        list(subject.checklist(None))
+    return space

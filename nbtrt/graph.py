@@ -72,6 +72,7 @@ class Op:
     site: Site | None = None  # None for bookkeeping, which coverage does not count
     # Sizes that depend on data and first show here: symbol, result, and axis (None: a number).
     binds: tuple[tuple[str, int, int | None], ...] = ()
+    unused: frozenset[str] = frozenset()  # outputs that nothing reads, and no engine need compute
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -84,7 +85,7 @@ class Op:
 
     @property
     def results(self) -> list[str]:
-        return [name for name in self.outputs if name]
+        return [name for name in self.outputs if name and name not in self.unused]
 
     def argument(self, name: str) -> Any:
         """The argument of that name in the op's schema; None if there is none."""

@@ -16,6 +16,7 @@ from torch import nn
 from nbtrt.conversion import check_shapes, run_conversion
 from nbtrt.errors import ExecutionError, OptionError
 from nbtrt.job import Progress
+from nbtrt.onnx_file.source import OnnxSource
 from nbtrt.report import Report
 from nbtrt.report_text import byte_size, percent, plural
 from nbtrt.runtime.converted import Converted
@@ -198,7 +199,7 @@ def conversion_of(module: TRTModule) -> Converted:
     )
 
 
-def source_of(module: TRTModule) -> Any:
+def source_of(module: TRTModule) -> Source:
     source = conversion_of(module).source
     if source is None:
         raise OptionError(
@@ -216,6 +217,6 @@ def rebuild(
     if (data := options.pop("calibration", None)) is not None:
         source = replace(source, calibration=calibration_calls(source.calls[0], data))
     settings = settings_from({"resize_example": True, **options}, converted.settings)
-    if isinstance(source, Source):
+    if not isinstance(source, OnnxSource):
         settings = as_names(settings, source.module)
     return TRTModule(run_conversion(source, shapes, settings, progress))

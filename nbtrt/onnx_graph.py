@@ -36,7 +36,9 @@ _ALIGNMENT = 4096
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
+    # A single element counts as contiguous whatever its stride, yet cannot be viewed so.
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
 
 
 def tensor_from(data: bytes, dtype: torch.dtype, shape: Iterable[int]) -> torch.Tensor:
@@ -58,6 +60,17 @@ class OnnxGraph:
                 graph.weights[initializer.name] = graph.constant(initializer)
                 _make_external(initializer)
         graph.proto = onnx.ModelProto.FromString(model.SerializeToString())  # frees the arena
+        return graph
+
+    @classmethod
+    def from_parts(cls, proto: onnx.ModelProto, weights: dict[str, torch.Tensor]) -> OnnxGraph:
+        """From a file that may be hostile: raises ValueError if the graph points at other files."""
+        graph = cls(proto, weights)
+        placeholders = list(graph._placeholders(proto))
+        for initializer in placeholders:
+            _make_external(initializer)
+        if _count_external(proto) != len(placeholders) or len(placeholders) != len(weights):
+            raise ValueError("its ONNX refers to other files")
         return graph
 
     def copy(self) -> OnnxGraph:
@@ -179,6 +192,17 @@ def _make_external(initializer: TensorProto, **place: Any) -> None:
     initializer.data_location = TensorProto.EXTERNAL
     for key, value in (place or {"location": "in-memory"}).items():
         initializer.external_data.add(key=key, value=str(value))
+
+
+def _count_external(message: Any) -> int:
+    if isinstance(message, TensorProto):
+        return int(message.data_location == TensorProto.EXTERNAL)
+    nested = (value for field, value in message.ListFields() if field.message_type)
+    return sum(
+        _count_external(child)
+        for value in nested
+        for child in ([value] if hasattr(value, "ListFields") else value)
+    )
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

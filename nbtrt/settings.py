@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -109,3 +110,10 @@ def settings_from(options: dict[str, Any], base: Settings | None = None) -> Sett
             hint = did_you_mean(name, [*known, "shapes", "calibration"])
             raise OptionError(f"There is no option {name}.{hint}")
     return replace(base or Settings(), **options)
+
+
+def parse_bytes(text: str, name: str) -> int:
+    match = re.fullmatch(r"\s*([0-9]{1,19}(?:\.[0-9]{1,9})?)\s*(?:([kmgt])i?)?b?\s*", text.lower())
+    if not match:
+        raise OptionError(f"{name} must be a number of bytes, such as 512M or 2G; got {text!r}.")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

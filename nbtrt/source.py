@@ -21,7 +21,9 @@ from nbtrt.runtime.contract import explain_misfit
 from nbtrt.selection import Selection
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point
+from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import ShapeSpace
+from nbtrt.shapes.spec import Spec, parse_profiles
 from nbtrt.structure import Layout
 
 _CAPTURES_KEPT = 2
@@ -35,6 +37,7 @@ class Source:
     name: str = ""
     notices: list[str] = field(default_factory=list)
     port_names: tuple[Sequence[str], Sequence[str]] = ((), ())  # for the ONNX inputs and outputs
+    seen: Recording | None = None  # real calls, for the shape editor
     home: torch.device = field(init=False)
     _captures: dict[Any, tuple[tuple[Graph, Layout], Any]] = field(default_factory=dict, init=False)
 
@@ -52,6 +55,9 @@ class Source:
         """Of the weights, or for a model without any, of the inputs."""
         weights = [x for x in self.module.parameters() if x.dim() > 1]
         return {x.dtype for x in weights or self.example.tensors.values()}
+
+    def profiles_from(self, shapes: Any) -> list[dict[str, Spec]]:
+        return parse_profiles(shapes)
 
     def at_home(self) -> Source:
         """Undoes `parked`."""

@@ -51,7 +51,11 @@ class Layout:
         else:
             made = _mapping_or_object(kind, {k: child.build(leaves) for k, child in self.items})
         for name, child in self.attributes:
-            object.__setattr__(made, name, child.build(leaves))
+            slot = getattr(kind, name, None)
+            if isinstance(slot, types.MemberDescriptorType):
+                slot.__set__(made, child.build(leaves))
+            else:  # past any property
+                vars(made)[name] = child.build(leaves)
         for name in self.mirrored:
             vars(made)[name] = dict.__getitem__(made, name)
         return made
@@ -128,34 +132,32 @@ def _holds_tensor(value: Any, seen: set[int], depth: int = 0) -> bool:
 def flatten(value: Any) -> tuple[list[Any], Layout]:
     """Leaves in order, tensors and all else alike, and how they were nested."""
     leaves: list[Any] = []
+    return leaves, _visit(value, leaves, 0)
 
-    def visit(value: Any, depth: int) -> Layout:
-        if depth > limits.MAX_NESTING:
-            raise OptionError(
-                f"An argument or result is nested more than {limits.MAX_NESTING} deep, or contains "
-                "itself. Pass and return its tensors in plain lists or dicts."
-            )
-        is_container = isinstance(value, tuple | list | dict | UserDict)
-        if isinstance(value, _OPAQUE) or not (is_container or _holds_tensor(value, set())):
-            leaves.append(value)
-            return LEAF
-        items, attributes = _items(value), _attributes(value)
-        mirrored = tuple(
-            name
-            for name, held in attributes.items()
-            if isinstance(value, dict) and name in items and items[name] is held
-        )
-        return Layout(
-            tuple if isinstance(value, torch.Size) else type(value),
-            tuple((key, visit(child, depth + 1)) for key, child in items.items()),
-            tuple((n, visit(c, depth + 1)) for n, c in attributes.items() if n not in mirrored),
-            mirrored,
-        )
 
-    try:
-        return leaves, visit(value, 0)
-    finally:
-        del visit  # it refers to itself, and the cycle would keep the tensors alive
+def _visit(value: Any, leaves: list[Any], depth: int) -> Layout:
+    if depth > limits.MAX_NESTING:
+        raise OptionError(
+            f"An argument or result is nested more than {limits.MAX_NESTING} deep, or contains "
+            "itself. Pass and return its tensors in plain lists or dicts."
+        )
+    is_container = isinstance(value, tuple | list | dict | UserDict)
+    if isinstance(value, _OPAQUE) or not (is_container or _holds_tensor(value, set())):
+        leaves.append(value)
+        return LEAF
+    items, attributes = _items(value), _attributes(value)
+    mirrored = tuple(
+        name
+        for name, held in attributes.items()
+        if isinstance(value, dict) and name in items and items[name] is held
+    )
+    own = {name: held for name, held in attributes.items() if name not in mirrored}
+    return Layout(
+        tuple if isinstance(value, torch.Size) else type(value),
+        tuple((key, _visit(child, leaves, depth + 1)) for key, child in items.items()),
+        tuple((name, _visit(child, leaves, depth + 1)) for name, child in own.items()),
+        mirrored,
+    )
 
 
 LEAF = Layout()

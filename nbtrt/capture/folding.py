@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -49,6 +50,8 @@ def _drop_unused(graph: Graph) -> None:
     needed, kept = graph.needed_at_end, []
     for op in reversed(graph.ops):
         if needed.intersection(op.results) or op.binds or not op.results or op.is_random:
-            kept.append(op)
+            # topk's indices are checked through its values.
+            is_whole = op.binds or op.is_random or op.target is torch.ops.aten.topk.default
+            kept.append(op if is_whole else replace(op, unused=frozenset(op.results) - needed))
             needed.update(op.inputs)
     graph.ops = kept[::-1]

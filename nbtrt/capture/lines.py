@@ -11,6 +11,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from types import TracebackType
 
 import torch
 
@@ -70,3 +71,12 @@ def _display_name(path: str) -> str:
     if "-packages" + os.sep in path:
         return path.rpartition("-packages" + os.sep)[2]
     return path.removeprefix(os.getcwd() + os.sep)
+
+
+def users_traceback(error: BaseException) -> TracebackType | None:
+    """The traceback from where the user's model was entered; all of it if it was not."""
+    found = at = error.__traceback__
+    while at is not None:
+        found = at.tb_next if at.tb_frame.f_code.co_name == ENTRY else found
+        at = at.tb_next
+    return found

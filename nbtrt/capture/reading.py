@@ -185,6 +185,10 @@ class _Reader:
             target, args = recurrent.real_call(*args)
         if "as_strided" in str(target) and not _is_dense(node.all_input_nodes[0].meta["val"]):
             raise CaptureError(f"as_strided reads a tensor's memory layout at {site.line}")
+        named = torch_private.named_arguments(target, args, kwargs)
+        if named.get("running_mean") and (named.get("training") or named.get("use_input_stats")):
+            # Their schemas hide the write, so no pass would keep it.
+            raise CaptureError(f"{site.op} updates running statistics at {site.line}")
         name = f"op{len(self.graph.ops)}"
         results = list(walk(node.meta.get("val")))
         read = [
@@ -198,7 +202,8 @@ class _Reader:
         if not self.graph.symbols_of(op) <= self._known:
             raise CaptureError(f"a size depends on a tensor's values at {site.line}")
         self.graph.ops.append(op)
-        self._results[node] = read if isinstance(node.meta.get("val"), list | tuple) else read[0]
+        supply = iter(read)
+        self._results[node] = transform(node.meta.get("val"), lambda _: next(supply))
 
     def _binds(self, results: list[Any]) -> tuple[tuple[str, int, int | None], ...]:
         binds = []

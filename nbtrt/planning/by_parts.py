@@ -143,7 +143,7 @@ class PartwiseConversion:
         space = resolve(specs, calls[0].shapes)
         with job.stage("capture"):
             subject = Subject.of(
-                source, job.settings, space, outer.kept.within(path), outer.pinned.within(path)
+                source, job.settings, space, (outer.kept.within(path), outer.pinned.within(path))
             )
         effects = subject.effects
         if effects.attributes or effects.buffers or effects.changes_arguments:

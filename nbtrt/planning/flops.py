@@ -10,9 +10,34 @@ Shapes = Sequence[Sequence[int]]
 _MATRIX_PRODUCTS = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1}
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _FREE = frozenset(
-    "alias as_strided broadcast_to chunk contiguous expand expand_as flatten movedim narrow "
-    "permute reshape reshape_as select slice split split_with_sizes squeeze swapaxes t transpose "
-    "unbind unflatten unsqueeze view view_as".split()
+    [
+        "alias",
+        "as_strided",
+        "broadcast_to",
+        "chunk",
+        "contiguous",
+        "expand",
+        "expand_as",
+        "flatten",
+        "movedim",
+        "narrow",
+        "permute",
+        "reshape",
+        "reshape_as",
+        "select",
+        "slice",
+        "split",
+        "split_with_sizes",
+        "squeeze",
+        "swapaxes",
+        "t",
+        "transpose",
+        "unbind",
+        "unflatten",
+        "unsqueeze",
+        "view",
+        "view_as",
+    ]
 )
 
 

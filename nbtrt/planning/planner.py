@@ -12,7 +12,7 @@ import torch
 from nbtrt.blueprint import Blueprint, trivial_blueprint
 from nbtrt.build.builder import Fault
 from nbtrt.errors import BuildError
-from nbtrt.graph import Graph, Op, Value
+from nbtrt.graph import Graph, Op
 from nbtrt.job import Job
 from nbtrt.planning import refusals
 from nbtrt.planning.partition import Stage, is_too_small, partition
@@ -161,13 +161,11 @@ class Planner:
             return True
         faults = {}
         for segment in segments:
-            if segment not in self._parsed and not (
-                is_fp32 and builder.is_cached(segment.blueprint)
-            ):
-                if fault := builder.parse(segment.blueprint):
-                    faults[segment] = fault
-                    continue
-            self._parsed.add(segment)
+            is_known = segment in self._parsed or (is_fp32 and builder.is_cached(segment.blueprint))
+            if not is_known and (fault := builder.parse(segment.blueprint)):
+                faults[segment] = fault
+            else:
+                self._parsed.add(segment)
         culprits = [c for s, f in faults.items() for c in self._culprits(s, f, parse_only=True)]
         self._blame_all(culprits)
         return not faults

@@ -25,7 +25,7 @@ TOO_SMALL = Refusal(
     "It joins an engine once the ops around it convert.",
     is_blocker=False,
 )
-_STAGES = {
+STAGES = {
     "translate": "it cannot be translated to ONNX",
     "parse": "TensorRT's parser refuses it",
     "build": "TensorRT's builder refuses it",
@@ -48,7 +48,7 @@ def refused_at(stage: str, op: Op, words: str) -> Refusal:
         "range": "Narrow the ranges in --shape.",
         "converter": "Correct the converter, and run its cell again.",
     }
-    return Refusal(_STAGES[stage], cures.get(stage) or write_a_converter(op), words)
+    return Refusal(STAGES[stage], cures.get(stage) or write_a_converter(op), words)
 
 
 def kept_by(kept: Selection, site: Site) -> Refusal:

@@ -21,7 +21,7 @@ from nbtrt.verify.reference import Sample, run_original
 from nbtrt.verify.side_effects import SideEffects, observe
 from nbtrt.verify.tolerance import DEFAULTS, Tolerance, arithmetic
 
-_CALIBRATION_CHECKS = 4
+_CALIBRATION_CHECKS, _FURTHER_CHECKS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,13 @@ class Subject:
         source: Source,
         settings: Settings,
         space: ShapeSpace,
-        kept: Selection,
-        pinned: Selection,
+        chosen: tuple[Selection, Selection] | None = None,
     ) -> Subject:
+        """`chosen` gives `kept` and `pinned` for a part, whose paths the settings do not speak of."""
+        kept, pinned = chosen or (
+            Selection.of(settings.torch_ops, settings.torch_modules, source.module),
+            Selection.of(settings.fp32_ops, settings.fp32_modules, source.module),
+        )
         call, point = source.example_in(space, settings.resize_example)
         exact = DEFAULTS[arithmetic(Settings(), source.dtypes, on_gpu=False)]
         label = "the example"
@@ -127,7 +131,8 @@ class Subject:
         check = self.range_check(graph)
         if self.settings.precision == "int8":
             return self._int8_checklist(check, graph, witnesses)
-        others = ((call, self.space.point_of(call.shapes)) for call in self.source.calls[1:])
+        distinct = list(dict.fromkeys(self.source.calls))
+        others = ((call, self.space.point_of(call.shapes)) for call in distinct[1:_FURTHER_CHECKS])
         given = [self._sample("a further example", c, p) for c, p in others if p is not None]
         return Checklist.of(check, [self.example, *given], graph, witnesses)
 

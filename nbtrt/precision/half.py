@@ -15,15 +15,73 @@ _BFLOAT16_OPSET = 22  # the first in which Conv and the pools take it
 
 # Nodes that move or select values without changing them.
 MOVING = frozenset(
-    "Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity MaxPool Pad "
-    "ReduceMax ReduceMin Relu Reshape Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze "
-    "Where".split()
+    [
+        "Concat",
+        "DepthToSpace",
+        "Expand",
+        "Flatten",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Identity",
+        "MaxPool",
+        "Pad",
+        "ReduceMax",
+        "ReduceMin",
+        "Relu",
+        "Reshape",
+        "Slice",
+        "SpaceToDepth",
+        "Split",
+        "Squeeze",
+        "Tile",
+        "Transpose",
+        "Unsqueeze",
+        "Where",
+    ]
 )
 _COMPUTING = frozenset(
-    "Abs Add AveragePool BatchNormalization Clip Conv ConvTranspose Div Einsum Elu Erf Exp Gelu "
-    "Gemm GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish InstanceNormalization "
-    "LayerNormalization LeakyRelu MatMul Max Min Mul Neg Pow PRelu Reciprocal ReduceMean "
-    "ReduceSum Resize Selu Sigmoid Softmax Softplus Sqrt Sub Tanh".split()
+    [
+        "Abs",
+        "Add",
+        "AveragePool",
+        "BatchNormalization",
+        "Clip",
+        "Conv",
+        "ConvTranspose",
+        "Div",
+        "Einsum",
+        "Elu",
+        "Erf",
+        "Exp",
+        "Gelu",
+        "Gemm",
+        "GlobalAveragePool",
+        "GlobalMaxPool",
+        "HardSigmoid",
+        "HardSwish",
+        "InstanceNormalization",
+        "LayerNormalization",
+        "LeakyRelu",
+        "MatMul",
+        "Max",
+        "Min",
+        "Mul",
+        "Neg",
+        "Pow",
+        "PRelu",
+        "Reciprocal",
+        "ReduceMean",
+        "ReduceSum",
+        "Resize",
+        "Selu",
+        "Sigmoid",
+        "Softmax",
+        "Softplus",
+        "Sqrt",
+        "Sub",
+        "Tanh",
+    ]
 )
 
 

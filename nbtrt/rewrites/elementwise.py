@@ -88,3 +88,9 @@ def hypot(x: Tensor, other: Tensor) -> Tensor:
 def extreme_without_nan(op: Any, x: Tensor, other: Tensor) -> Tensor:
     better = x > other if op is aten.fmax.default else x < other
     return torch.where(better | other.isnan(), x, other)
+
+
+@rewrite(aten.signbit.default, torch.ops.prims.signbit.default)
+def sign_bit(x: Tensor) -> Tensor:
+    """The reciprocal tells -0 from 0."""
+    return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0

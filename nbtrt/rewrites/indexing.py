@@ -79,10 +79,13 @@ def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def diagonal(x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
     """Gathered: a product with an identity matrix would spread inf and NaN."""
     planes = x.movedim((dim1, dim2), (-2, -1))
+    return planes.flatten(-2).index_select(-1, _diagonal_places(planes, offset))
+
+
+def _diagonal_places(planes: Tensor, offset: int) -> Tensor:
     rows, columns = planes.shape[-2:]
     length = torch.sym_max(torch.sym_min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start = offset if offset >= 0 else -offset * columns
-    return planes.flatten(-2).index_select(-1, torch.arange(length) * (columns + 1) + start)
+    return torch.arange(length) * (columns + 1) + (offset if offset >= 0 else -offset * columns)
 
 
 @rewrite(aten.as_strided.default, aten.as_strided_copy.default)
@@ -99,6 +102,8 @@ def strided_view(x: Tensor, size: Any, stride: Any, storage_offset: Any) -> Tens
 def pad(x: Tensor, pad: Any, mode: str, value: float | None) -> Tensor:
     if mode == "constant":
         return aten.constant_pad_nd(x, pad, value or 0)
+    if mode == "replicate":
+        return replicate_and_crop(x, pad)
     if mode != "circular":
         return NotImplemented
     for dim, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
@@ -115,3 +120,26 @@ def one_hot(x: Tensor, num_classes: Any) -> Tensor:
 @rewrite(aten.take.default, reason="written as an index into the flattened tensor")
 def take_flat(x: Tensor, index: Tensor) -> Tensor:
     return take(x.reshape(-1), 0, index)
+
+
+@rewrite(aten.grid_sampler_3d.default)
+def sample_volume(arguments: Any) -> Tensor:
+    return aten.grid_sampler(*arguments[0])
+
+
+@rewrite(aten.diagonal_scatter.default, reason="the diagonal is written by its flat positions")
+def diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    planes = x.movedim((dim1, dim2), (-2, -1))
+    flat = planes.flatten(-2).scatter(-1, _diagonal_places(planes, offset).expand(src.shape), src)
+    return flat.reshape(planes.shape).movedim((-2, -1), (dim1, dim2))
+
+
+@rewrite(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)
+def replicate_and_crop(x: Tensor, padding: Any) -> Tensor:
+    """ONNX crops before it pads, and torch after."""
+    if not is_fixed(*padding) or min(padding) >= 0:
+        return NotImplemented
+    for dim, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        size = x.shape[-dim]
+        x = x.index_select(-dim, torch.arange(-before, size + after).clamp(0, size - 1))
+    return x

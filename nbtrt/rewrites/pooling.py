@@ -33,16 +33,25 @@ _AVERAGE = (aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d)
 
 
 class Sliding:
-    """The windows of an ordinary pool along one axis."""
+    """The windows of an ordinary pool along one axis. Only ONNX pads the far end differently."""
 
     def __init__(
-        self, size: Any, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool
+        self,
+        size: Any,
+        kernel: int,
+        stride: int,
+        padding: Any,
+        dilation: int,
+        ceil_mode: bool,
+        end_padding: Any = None,
     ) -> None:
         self.size, self.kernel, self.stride = size, kernel, stride
         self.padding, self.dilation = padding, dilation
+        self.end_padding = padding if end_padding is None else end_padding
         reach = dilation * (kernel - 1) + 1
-        self.count = (size + 2 * padding - reach + (stride - 1) * ceil_mode) // stride + 1
-        if ceil_mode:  # torch drops a last window that would start in the padding
+        room = size + padding + self.end_padding - reach
+        self.count = (room + (stride - 1) * ceil_mode) // stride + 1
+        if ceil_mode:  # a last window that would start in the padding is dropped
             self.count = torch.sym_min(self.count, (size + padding - 1) // stride + 1)
         self.overhang = (self.count - 1) * stride + reach - size - padding
 
@@ -105,7 +114,7 @@ def max_pool(
     may_outgrow_input = ceil_mode and any(is_fixed(a.size) and a.size < a.kernel for a in axes)
     too_large = math.prod(axis.kernel for axis in axes) >= WINDOW_LIMIT
     if too_large or may_drop_window or may_outgrow_input or any(a.dilation > 1 for a in axes):
-        return _pool(x, axes, maximum=True)
+        return maxima(x, axes)
     return NotImplemented
 
 
@@ -127,15 +136,23 @@ def average_pool(
     )
     if area < WINDOW_LIMIT and not may_overhang and divisor_override is None:
         return NotImplemented
-    means = _pool(x, axes, maximum=False)
     if divisor_override is not None:
-        return means * (area / divisor_override)
+        return _pool(x, axes, maximum=False) * (area / divisor_override)
+    return averages(x, axes, count_include_pad)
+
+
+def averages(x: Tensor, axes: Sequence[Sliding], count_padding: bool) -> Tensor:
+    means = _pool(x, axes, maximum=False)
     for dim, axis in enumerate(axes, -len(axes)):
-        margin = axis.padding if count_include_pad else 0
+        before, after = (axis.padding, axis.end_padding) if count_padding else (0, 0)
         starts = torch.arange(axis.count) * axis.stride - axis.padding
-        counted = (starts + axis.kernel).clamp(max=axis.size + margin) - starts.clamp(min=-margin)
+        counted = (starts + axis.kernel).clamp(max=axis.size + after) - starts.clamp(min=-before)
         means = means * along((axis.kernel / counted).to(x.dtype), dim, x.dim())
     return means
+
+
+def maxima(x: Tensor, axes: Sequence[Sliding]) -> Tensor:
+    return _pool(x, axes, maximum=True)
 
 
 def max_with_indices(x: Tensor, tables: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

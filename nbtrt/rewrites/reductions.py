@@ -89,3 +89,30 @@ def integer_product(arguments: Any) -> Tensor:
         return NotImplemented
     limit_work([*left.shape, right.shape[-1]], "integer matrix product")
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2).to(left.dtype)
+
+
+@rewrite(aten.amax.default, aten.amin.default)
+def extreme(op: Any, x: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    if x.dim() == 0:
+        return x.clone()
+    work = x.int() if x.dtype in (torch.bool, torch.uint8) else x
+    return op(work, _dims(x, dim), keepdim).to(x.dtype)
+
+
+@rewrite(aten.softmax.int, aten.log_softmax.int, aten._softmax.default, aten._log_softmax.default)
+def softmax_of_vector(op: Any, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """TensorRT's softmax needs two axes."""
+    if x.dim() > 1:
+        return NotImplemented
+    function = torch.log_softmax if "log" in str(op) else torch.softmax
+    return function(x.reshape(1, -1), 1, dtype).reshape(x.shape)
+
+
+@rewrite(aten.native_layer_norm.default)
+def layer_norm_with_statistics(
+    x: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    spread, mean = torch.var_mean(
+        x, list(range(-len(normalized_shape), 0)), correction=0, keepdim=True
+    )
+    return torch.layer_norm(x, normalized_shape, weight, bias, eps), mean, (spread + eps).rsqrt()

@@ -33,10 +33,15 @@ def call_op(op: Op, values: Mapping[str, Any], sizes: Mapping[str, Any], device:
     return list(walk(op.target(*args, **kwargs)))
 
 
+def named_results(op: Op, results: Sequence[Any]) -> Values:
+    pairs = zip(op.outputs, results, strict=False)
+    return {name: result for name, result in pairs if name and name not in op.unused}
+
+
 def run_op(op: Op, values: Values, sizes: dict[str, Any], device: torch.device) -> None:
     """Run one op, adding its results to `values` and the sizes that it reveals to `sizes`."""
     results = call_op(op, values, sizes, device)
-    values.update((name, x) for name, x in zip(op.outputs, results, strict=False) if name)
+    values.update(named_results(op, results))
     for name, index, axis in op.binds:
         sizes[name] = results[index] if axis is None else results[index].shape[axis]
 

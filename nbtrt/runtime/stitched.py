@@ -15,8 +15,8 @@ from nbtrt.runtime.engine import Engine
 from nbtrt.structure import map_tensors
 
 if TYPE_CHECKING:
-    from nbtrt.runtime.converted import Converted
     from nbtrt.runtime.contract import Contract
+    from nbtrt.runtime.converted import Converted
     from nbtrt.runtime.program import Watcher
 
 Parts = Mapping[str, Sequence["Converted"]]
@@ -52,16 +52,16 @@ class Stitched:
         self, module: nn.Module, parts: Parts, contract: Contract, device: torch.device
     ) -> None:
         """Takes `module` for its own: it is run, and its state moves on."""
-        self._module, self.parts, self._contract, self.device = module, parts, contract, device
+        self.module, self.parts, self._contract, self.device = module, parts, contract, device
         self._own_forwards = {
             path: vars(module.get_submodule(path)).get("forward") for path in parts
         }
         self._install(None)
 
     def _install(self, watch: Watcher | None) -> None:
-        self._restore(self._module)
+        self._restore(self.module)
         for path, variants in self.parts.items():
-            submodule = self._module.get_submodule(path)
+            submodule = self.module.get_submodule(path)
             submodule.forward = _Switch(submodule, variants, watch)
 
     def _restore(self, module: nn.Module) -> None:
@@ -72,7 +72,7 @@ class Stitched:
 
     def plain_module(self) -> nn.Module:
         """A copy of the module as it stands, running in torch alone."""
-        module = scratch_copy(self._module)
+        module = scratch_copy(self.module)
         self._restore(module)
         return module
 
@@ -99,7 +99,7 @@ class Stitched:
             self._install(watch)
         try:
             with torch.no_grad():
-                result = run_model(self._module, self._contract.call_with(moved))
+                result = run_model(self.module, self._contract.call_with(moved))
         finally:
             if watch:
                 self._install(None)

@@ -53,9 +53,20 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 ROUNDINGS = ("trunc", "floor", "ceil", "round")
 TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not")
 _INFIX = {
-    **{"add": "+", "mul": "*", "floordiv": "//", "mod": "%", "pow": "**", "div": "/"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-    **{"and": "and", "or": "or"},
+    "add": "+",
+    "mul": "*",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "div": "/",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "and": "and",
+    "or": "or",
 }
 
 
@@ -130,12 +141,25 @@ _FROM_SYMPY = {
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "div"),
     **dict.fromkeys(("FloorToInt", "floor"), "floor"),
     **dict.fromkeys(("CeilToInt", "ceiling"), "ceil"),
-    **{"Add": "add", "Mul": "mul", "Min": "min", "Max": "max", "Abs": "abs"},
-    **{"And": "and", "Or": "or", "Not": "not", "ToFloat": "float"},
-    **{"TruncToInt": "trunc", "RoundToInt": "round"},
-    **{"OpaqueUnaryFn_sqrt": "sqrt", "OpaqueUnaryFn_log2": "log2"},
-    **{"Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le"},
-    **{"StrictGreaterThan": "gt", "GreaterThan": "ge"},
+    "Add": "add",
+    "Mul": "mul",
+    "Min": "min",
+    "Max": "max",
+    "Abs": "abs",
+    "And": "and",
+    "Or": "or",
+    "Not": "not",
+    "ToFloat": "float",
+    "TruncToInt": "trunc",
+    "RoundToInt": "round",
+    "OpaqueUnaryFn_sqrt": "sqrt",
+    "OpaqueUnaryFn_log2": "log2",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "StrictGreaterThan": "gt",
+    "GreaterThan": "ge",
 }
 
 

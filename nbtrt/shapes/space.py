@@ -184,7 +184,7 @@ def _spans(
 
 
 def learn(calls: Sequence[Shapes]) -> dict[str, Spec]:
-    """Ranges that span the calls, with opt at the most common shapes.
+    """Ranges that span the calls, with opt at the most common size.
 
     Axes that vary and are equal in every call are tied.
     """
@@ -199,8 +199,6 @@ def learn(calls: Sequence[Shapes]) -> dict[str, Spec]:
         for owner, shape in calls[0].items()
         for index in range(len(shape))
     }
-    common = Counter(zip(*histories.values(), strict=True)).most_common(1)
-    usual = dict(zip(histories, common[0][0] if common else (), strict=True))
     sharing = Counter(histories.values())
     names: dict[tuple[int, ...], str] = {}
 
@@ -210,7 +208,7 @@ def learn(calls: Sequence[Shapes]) -> dict[str, Spec]:
         if min(sizes) < max(sizes) and sharing[sizes] > 1:
             batch = place[1] == 0 and "batch" not in names.values()
             name = names.setdefault(sizes, "batch" if batch else f"size{len(names) + 1}")
-        return AxisSpec(min(sizes), usual[place], max(sizes), name)
+        return AxisSpec(min(sizes), Counter(sizes).most_common(1)[0][0], max(sizes), name)
 
     return {
         owner: tuple(entry((owner, index)) for index in range(len(shape)))

@@ -6,7 +6,7 @@ import numbers
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from nbtrt import limits
 from nbtrt.errors import ShapeError
@@ -43,6 +43,13 @@ class AxisSpec:
 Spec = tuple[AxisSpec, ...]
 
 
+@runtime_checkable
+class Proposal(Protocol):
+    """What `nbtrt.record` yields."""
+
+    def profiles(self) -> list[dict[str, str]]: ...
+
+
 def format_spec(spec: Spec) -> str:
     return ",".join(map(str, spec)) or "scalar"
 
@@ -51,6 +58,8 @@ def parse_profiles(shapes: Any) -> list[dict[str, Spec]]:
     """The `shapes` argument as a list of profiles, each mapping an input to its spec."""
     if shapes is None:
         return []
+    if isinstance(shapes, Proposal):
+        shapes = shapes.profiles()
     if isinstance(shapes, str) and shapes.lstrip().startswith("--"):
         shapes = _trtexec_line(shapes)
     profiles = [shapes] if isinstance(shapes, Mapping) else shapes

@@ -17,7 +17,7 @@ from typing import Any
 import platformdirs
 
 import nbtrt
-from nbtrt.errors import OptionError
+from nbtrt.settings import parse_bytes
 from nbtrt.storage.files import replacing
 
 DEFAULT_SIZE = "8G"
@@ -27,13 +27,6 @@ _OURS = re.compile(r"\.?[0-9a-f]{64}\.entry(\.[0-9a-f]{8}\.tmp)?")
 def key_of(*parts: Any) -> str:
     text = json.dumps([nbtrt.__version__, *parts], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def parse_bytes(text: str, name: str) -> int:
-    match = re.fullmatch(r"\s*([0-9]{1,19}(?:\.[0-9]{1,9})?)\s*(?:([kmgt])i?)?b?\s*", text.lower())
-    if not match:
-        raise OptionError(f"{name} must be a number of bytes, such as 512M or 2G; got {text!r}.")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
 class Cache:

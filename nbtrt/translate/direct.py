@@ -54,9 +54,15 @@ def same_data(x: Any) -> Any:
     return onnx_op.Identity(x)
 
 
-@_translates(aten.batch_norm.default)
+@_translates(aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
 def batch_norm(
-    x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, eps: float
+    x: Any,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    eps: float,
+    training: bool = False,
 ) -> Any:
     if training or running_mean is None:
         raise NotImplementedError("batch statistics")

@@ -119,7 +119,7 @@ class Emitter:
             else:
                 made = torch_private.onnx_function(op)(*args, **kwargs)  # type: ignore[misc]
             values = [value for value in walk(made) if value is not None]
-            for tensor, value in zip(tensors, values, strict=True):
+            for tensor, value in zip(tensors, values, strict=False):
                 cast = onnx_op.Cast(value, to=_element_type(tensor.dtype))
                 self._values[id(tensor)] = tensor, _describe(cast, tensor)
 
@@ -127,10 +127,7 @@ class Emitter:
         """A graph from the inputs, then the sizes, to `results`. Raises if it is not valid."""
         with self._recorder.active():
             outputs = [_describe(onnx_op.Identity(self._value(x)), x) for x in results]
-        functions = [
-            ir.from_proto(function.to_function_proto())
-            for function in self._recorder.functions.values()
-        ]
+        functions = list(map(_function, self._recorder.functions.values()))
         graph = ir.Graph(
             [*self._inputs, *self.sizes.values()],
             outputs,
@@ -146,6 +143,12 @@ class Emitter:
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         passes.NameFixPass()(model)
         return _checked(ir.to_proto(model))
+
+
+def _function(scripted: Any) -> Any:
+    proto = scripted.to_function_proto()
+    del proto.value_info[:]  # from annotations, where BOOL means any shape but reads as a scalar
+    return ir.from_proto(proto)
 
 
 def _checked(model: onnx.ModelProto) -> onnx.GraphProto:

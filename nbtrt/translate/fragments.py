@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import torch
 
-from nbtrt import torch_private
 from nbtrt.errors import first_line
 from nbtrt.graph import Op, RunDevice, TensorType, Value, transform, walk
 from nbtrt.rewrites import registry, tools
-from nbtrt.shapes.ranges import Profile, bounds_over, corner, counterexample
-from nbtrt.shapes.sizes import TESTS, Size, evaluate, from_sympy, is_float
+from nbtrt.shapes.ranges import Profile
+from nbtrt.shapes.sizes import Size
+
+if TYPE_CHECKING:
+    from nbtrt.translate.tracing import Tracing
 
 
 class Way(enum.Enum):
@@ -24,6 +27,12 @@ class Way(enum.Enum):
     CONVERTER = "the user's converter"
     USUAL = "a built-in rewrite where one applies, else onnxscript's translation"
     DECOMPOSED = "torch's decomposition into core ops"
+
+
+_REASONS = {
+    Way.CONVERTER: "computed by your converter",
+    Way.DECOMPOSED: "decomposed into simpler ops",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +50,26 @@ class Untranslatable:
     declined: bool = False  # a rewrite chose torch; `why` is then fit to show as the reason
 
 
+def _tracing(profiles: Sequence[Profile], rewrites: bool = True, to_core: bool = False) -> Tracing:
+    from nbtrt.translate.tracing import Tracing  # onnxscript takes a second to load
+
+    return Tracing(profiles, rewrites, to_core)
+
+
+def _attempt(translate: Callable[[], Fragment]) -> Fragment | Untranslatable:
+    try:
+        return translate()
+    except tools.Declined as declined:
+        return Untranslatable(str(declined), declined=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # rewrites, decompositions and converters may raise anything
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        return Untranslatable(first_line(cause))
+
+
 class Translator:
     def __init__(self, types: dict[str, TensorType], profiles: Sequence[Profile]) -> None:
         self._types, self._profiles = types, profiles
@@ -52,133 +81,59 @@ class Translator:
                 return op.inputs.index(leaf.name), self._types[leaf.name]
             return leaf
 
-        key = (op.target, way, repr(transform((op.args, op.kwargs), described)))
+        used = tuple(name in op.unused for name in op.outputs)
+        key = (op.target, way, used, repr(transform((op.args, op.kwargs), described)))
         if key not in self._done:
-            self._done[key] = self._attempt(op, way)
+            self._done[key] = _attempt(lambda: self._translate(op, way))
         return self._done[key]
 
-    def _attempt(self, op: Op, way: Way) -> Fragment | Untranslatable:
-        try:
-            return _Attempt(op, self._types, self._profiles).run(way)
-        except tools.Declined as declined:
-            return Untranslatable(str(declined), declined=True)
-        except MemoryError:
-            raise
-        except Exception as error:  # rewrites, decompositions and converters may raise anything
-            while error.__cause__ is not None and isinstance(error.__cause__, Exception):
-                error = error.__cause__
-            return Untranslatable(first_line(error))
-
-
-class _Attempt:
-    def __init__(self, op: Op, types: dict[str, TensorType], profiles: Sequence[Profile]) -> None:
-        self._op, self._types, self._profiles = op, types, profiles
-        self._world = torch_private.FakeWorld()
-        self._symbolic: dict[Size, Any] = {}
-        self._meaning: dict[str, Size] = {}
-
-    def _to_torch(self, size: Any) -> Any:
-        """A new symbol for each expression: what is assumed about it is checked afterwards."""
-        if not isinstance(size, Size):
-            return size
-        if size not in self._symbolic:
-            if size.op in TESTS:
-                raise NotImplementedError("a flag depends on a dynamic size")
-            if is_float(size):
-                made: Any = self._world.new_float()
-            else:
-                hint = evaluate(size, corner(self._profiles[0], "max"))
-                made = self._world.new_int(hint, *bounds_over(size, self._profiles))
-            self._symbolic[size] = made
-            self._meaning[torch_private.symbol_name(made)] = size
-        return self._symbolic[size]
-
-    def _from_torch(self, symbolic: Any) -> Any:
-        if isinstance(symbolic, int):
-            return symbolic
-        return from_sympy(torch_private.expression_of(symbolic), self._meaning)
-
-    def _fake(self, name: str) -> torch.Tensor:
-        kind = self._types[name]
-        return torch.empty([self._to_torch(size) for size in kind.shape], dtype=kind.dtype)
-
-    def run(self, way: Way) -> Fragment:
-        # Imported here because onnxscript takes a second to load.
-        from nbtrt.translate.emitter import Emitter
-        from nbtrt.translate.lowering import Lowering
-
-        op = self._op
-        emitter = Emitter(self._from_torch)
+    def _translate(self, op: Op, way: Way) -> Fragment:
         rewrites = not registry.is_disabled(op.target)
-        lowering = Lowering(self._world, emitter, rewrites, to_core=way is Way.DECOMPOSED)
-        token = tools.BOUNDS.set(lambda size: bounds_over(self._from_torch(size), self._profiles))
-        try:
-            with self._world.active():
-                results = self._lower(way, emitter, lowering)
-        finally:
-            tools.BOUNDS.reset(token)
-        self._check(results)
-        graph = emitter.finish(results)
-        reasons = {
-            Way.CONVERTER: "computed by your converter",
-            Way.DECOMPOSED: "decomposed into simpler ops",
-        }
-        reason = reasons.get(way) or next(reversed(lowering.reasons), None)
-        return Fragment(graph, tuple(emitter.sizes), reason)
+        tracing = _tracing(self._profiles, rewrites, to_core=way is Way.DECOMPOSED)
+        with tracing.active():
+            inputs = {name: tracing.input(self._types[name]) for name in op.inputs}
 
-    def _lower(self, way: Way, emitter: Any, lowering: Any) -> list[torch.Tensor]:
-        op = self._op
-        fakes = {name: self._fake(name) for name in op.inputs}
-        for fake in fakes.values():
-            emitter.add_input(fake)
+            def argument(leaf: Any) -> Any:
+                if isinstance(leaf, RunDevice):
+                    return torch.device("cpu")
+                return inputs[leaf.name] if isinstance(leaf, Value) else tracing.symbolic(leaf)
 
-        def argument(leaf: Any) -> Any:
-            if isinstance(leaf, RunDevice):
-                return torch.device("cpu")
-            return fakes[leaf.name] if isinstance(leaf, Value) else self._to_torch(leaf)
-
-        args, kwargs = transform((op.args, op.kwargs), argument)
-        if way is Way.CONVERTER:
-            results = _run_converter(op.target, args, kwargs, lowering)
-        else:
-            known = [self._fake(name) for name in op.results]
-            results = lowering.lower(op.target, args, kwargs, known)
-        return [x for x in walk(results) if isinstance(x, torch.Tensor)]
-
-    def _check(self, results: list[torch.Tensor]) -> None:
-        claims = [from_sympy(guard, self._meaning) for guard in self._world.guards]
-        if not all(map(self._always, claims)):
-            raise NotImplementedError("its translation does not hold at every size in the range")
-        if len(results) != len(self._op.results):
-            raise TypeError(f"it gives {len(results)} tensors in place of {len(self._op.results)}")
-        for result, name in zip(results, self._op.results, strict=True):
-            wanted = self._types[name]
-            shape = tuple(map(self._from_torch, result.shape))
-            same_shape = len(shape) == len(wanted.shape) and all(
-                a == b or self._always(Size("eq", (a, b)))
-                for a, b in zip(shape, wanted.shape, strict=True)
-            )
-            if not same_shape or result.dtype != wanted.dtype:
-                raise TypeError(f"it gives {TensorType(result.dtype, shape)} in place of {wanted}")
-
-    def _always(self, claim: Any) -> bool:
-        return all(counterexample(claim, profile) is None for profile in self._profiles)
+            args, kwargs = transform((op.args, op.kwargs), argument)
+            if way is Way.CONVERTER:
+                results = tracing.run(functools.partial(_converted, op.target), args, kwargs)
+            else:
+                results = tracing.lower(
+                    op.target, args, kwargs, [self._types[n] for n in op.outputs if n]
+                )
+        tensors = [x for x in walk(results) if isinstance(x, torch.Tensor)]
+        used = [
+            x for n, x in zip(filter(None, op.outputs), tensors, strict=False) if n not in op.unused
+        ]
+        graph, sizes = tracing.finish(used, [self._types[name] for name in op.results])
+        return Fragment(graph, sizes, _REASONS.get(way) or tracing.reason)
 
 
-def _run_converter(target: Any, args: Any, kwargs: Any, lowering: Any) -> Any:
-    from nbtrt.translate.lowering import WriteThroughView
-
+def _converted(target: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = registry.converter_for(target)
     assert function is not None
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return registry.call_converter(function, target, args, kwargs)
-
-    with lowering:
-        try:
-            results = run(*args, **kwargs)
-        except WriteThroughView:
-            results = torch.func.functionalize(run)(*args, **kwargs)
+    results = registry.call_converter(function, target, args, kwargs)
     if results is NotImplemented:
         raise tools.Declined("your converter returned NotImplemented")
-    return transform(results, lowering.current)
+    return results
+
+
+def translate_function(
+    function: Callable[[torch.Tensor], Any],
+    kind: TensorType,
+    profiles: Sequence[Profile],
+    reason: str,
+) -> Fragment | Untranslatable:
+    """Plain torch on one tensor, as a fragment."""
+
+    def translate() -> Fragment:
+        tracing = _tracing(profiles)
+        with tracing.active():
+            results = tracing.run(function, [tracing.input(kind)], {})
+        return Fragment(*tracing.finish(results), reason)
+
+    return _attempt(translate)

@@ -52,6 +52,9 @@ class Lowering(torch_private.TorchDispatchMode):
         """What a tensor holds after the in-place writes so far."""
         return self._written[id(leaf)][1] if id(leaf) in self._written else leaf
 
+    def forget_writes(self) -> None:
+        self._written.clear()
+
     def _write(self, op: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         target, plain = args[0], torch_private.out_of_place(op)
         if op is aten.detach_.default:

@@ -16,10 +16,26 @@ from nbtrt.shapes.ranges import Profile, Range, bounds_over, grid
 from nbtrt.shapes.sizes import ROUNDINGS, Size, evaluate_over, is_float, symbols_in
 
 _NODES = {
-    **{"add": "Add", "mul": "Mul", "min": "Min", "max": "Max", "abs": "Abs", "mod": "Mod"},
-    **{"div": "Div", "pow": "Pow", "sqrt": "Sqrt", "and": "And", "or": "Or", "not": "Not"},
-    **{"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
-    **{"where": "Where", "floordiv": "Div", "float": "Identity"},
+    "add": "Add",
+    "mul": "Mul",
+    "min": "Min",
+    "max": "Max",
+    "abs": "Abs",
+    "mod": "Mod",
+    "div": "Div",
+    "pow": "Pow",
+    "sqrt": "Sqrt",
+    "and": "And",
+    "or": "Or",
+    "not": "Not",
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+    "where": "Where",
+    "floordiv": "Div",
+    "float": "Identity",
 }
 _SHAPE_TENSOR_LIMIT = 64
 
@@ -32,8 +48,13 @@ class SizeNodes:
     """Gives each size a scalar tensor. What the engine cannot work out exactly becomes an input."""
 
     def __init__(
-        self, model: OnnxGraph, nodes: list[onnx.NodeProto], profiles: Sequence[Profile]
+        self,
+        model: OnnxGraph,
+        nodes: list[onnx.NodeProto],
+        profiles: Sequence[Profile],
+        prefix: str = "",
     ) -> None:
+        self._prefix = prefix
         self._model, self._nodes, self._profiles = model, nodes, profiles
         self._places: dict[Size, tuple[str, int]] = {}
         self._names: dict[Any, str] = {}
@@ -60,7 +81,7 @@ class SizeNodes:
     def _constant(self, value: Any) -> str:
         key = repr(value)
         if key not in self._names:
-            name = f"size_constant{len(self._names)}"
+            name = f"{self._prefix}size_constant{len(self._names)}"
             self._names[key] = self._model.add_constant(name, torch.tensor(value))
         return self._names[key]
 

@@ -12,7 +12,7 @@ from nbtrt.capture.snapshot import reference_mode
 from nbtrt.errors import first_line
 from nbtrt.graph import Graph, Op, transform, walk
 from nbtrt.rewrites import registry
-from nbtrt.runtime.interpreter import Values, resolve, run_graph
+from nbtrt.runtime.interpreter import Values, named_results, resolve, run_graph
 from nbtrt.verify.compare import compare_tensors
 from nbtrt.verify.reference import Sample
 from nbtrt.verify.tolerance import Tolerance
@@ -47,9 +47,13 @@ def wrong_converters(
 
 
 def _difference(op: Op, result: Any, values: Values, tolerance: Tolerance) -> str | None:
-    tensors = [x for x in walk(result) if isinstance(x, torch.Tensor)]
-    if len(tensors) != len(op.results):
-        return f"it returns {len(tensors)} tensors, and the op returns {len(op.results)}"
-    pairs = zip(tensors, op.results, strict=True)
-    gaps = (compare_tensors("its result", x, values[name], tolerance)[1] for x, name in pairs)
+    results = list(walk(result))
+    if len(results) != len(op.outputs) or not all(
+        map(torch.is_tensor, named_results(op, results).values())
+    ):
+        return f"it must return {len(op.outputs)} tensor(s), as the op does"
+    gaps = (
+        compare_tensors("its result", x, values[name], tolerance)[1]
+        for name, x in named_results(op, results).items()
+    )
     return next(filter(None, gaps), None)

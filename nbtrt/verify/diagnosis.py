@@ -18,7 +18,7 @@ from nbtrt.errors import ExecutionError
 from nbtrt.graph import Graph, Op
 from nbtrt.planning.planner import Planner
 from nbtrt.planning.search import first_failing
-from nbtrt.runtime.interpreter import Values, call_op, run_graph
+from nbtrt.runtime.interpreter import Values, call_op, named_results, run_graph
 from nbtrt.runtime.program import EngineStep, Program, Step
 from nbtrt.translate.assembly import ops_named_in
 from nbtrt.verify.compare import compare, compare_tensors
@@ -27,8 +27,23 @@ from nbtrt.verify.tolerance import Tolerance
 
 _STEPPED = frozenset(
     f"aten.{name}"
-    for name in "floor ceil round trunc sign sgn frac fmod remainder floor_divide heaviside "
-    "threshold hardshrink fake_quantize_per_tensor_affine fake_quantize_per_channel_affine".split()
+    for name in [
+        "floor",
+        "ceil",
+        "round",
+        "trunc",
+        "sign",
+        "sgn",
+        "frac",
+        "fmod",
+        "remainder",
+        "floor_divide",
+        "heaviside",
+        "threshold",
+        "hardshrink",
+        "fake_quantize_per_tensor_affine",
+        "fake_quantize_per_channel_affine",
+    ]
 )
 # One op has less room than the whole model, or a wrong one could hide behind the others.
 _OWN_SHARE = 0.5
@@ -146,7 +161,7 @@ class Examiner:
                 results = call_op(op, values, replay.sizes, self.program.device)
         except (RuntimeError, IndexError):  # its inputs are already wrong
             return None
-        pairs = [(values[n], x) for n, x in zip(op.outputs, results, strict=False) if n]
+        pairs = [(values[name], x) for name, x in named_results(op, results).items()]
         if op.site and op.site.op == "aten.topk":  # any order among equal values is right
             picked = values[op.inputs[0]].gather(op.argument("dim"), values[op.results[1]])
             pairs = [(pairs[0][0], pairs[0][1]), (picked, pairs[0][1])]
@@ -218,7 +233,7 @@ class Examiner:
             with reference_mode():
                 for op in step.ops:
                     results = call_op(op, truth, real.sizes, self.program.device)
-                    truth.update((n, x) for n, x in zip(op.outputs, results, strict=False) if n)
+                    truth.update(named_results(op, results))
 
             def gap(found: Values | None, truth: Values = truth) -> str | None:
                 if found is None:

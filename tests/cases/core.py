@@ -2,8 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from tests.cases.case import Case, ConvThen, case
 from torch import nn, randn
+
+from tests.cases.case import Case, ConvThen, case
 
 # --- 1. Pooling windows of 100,000 elements or more, which TensorRT refuses
 

@@ -4,8 +4,9 @@ import functools
 
 import torch
 import torch.nn.functional as F
-from tests.cases.case import Case, ConvThen, case
 from torch import nn, randn
+
+from tests.cases.case import Case, ConvThen, case
 
 
 @case

@@ -1,0 +1,188 @@
+"""What each magic does: call nbtrt, bind the name, show a view."""
+
+from __future__ import annotations
+
+import keyword
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from IPython.display import display
+
+from nbtrt import api
+from nbtrt.benchmarking import benchmark
+from nbtrt.capture.lines import users_traceback
+from nbtrt.errors import OptionError, did_you_mean
+from nbtrt.magics.arguments import Arguments
+from nbtrt.magics.cell import Example, run_body, variable_name
+from nbtrt.magics.words import Word
+from nbtrt.module import TRTModule
+from nbtrt.settings import Settings, settings_from
+from nbtrt.shapes.recording import Recording
+from nbtrt.status import status
+from nbtrt.storage.cache import clear_cache
+from nbtrt.widgets.coverage import CoverageExplorer
+from nbtrt.widgets.dashboard import Dashboard
+from nbtrt.widgets.progress import showing_progress
+from nbtrt.widgets.status_html import status_bundle
+from nbtrt.widgets.workbench import Workbench
+
+if TYPE_CHECKING:
+    from nbtrt.magics.commands import TRTMagics
+
+Result = TypeVar("Result")
+
+
+class Actions:
+    def __init__(
+        self, magics: TRTMagics, arguments: Arguments, local_names: dict[str, Any] | None
+    ) -> None:
+        self._magics, self._arguments, self._local_names = magics, arguments, local_names
+        self._shell: Any = magics.shell
+        self._options = dict(arguments.options)
+
+    @property
+    def _names(self) -> dict[str, Any]:
+        return {**self._shell.user_ns, **(self._local_names or {})}
+
+    def trtconvert(self, cell: str | None) -> None:
+        __tracebackhide__ = True
+        name = self._chosen_name()
+        example, module = self._convert(cell, api.convert_calls)
+        name = name or example.name
+        self._shell.user_ns[name] = module
+        bench = self._workbench(name, module, example.name)
+        self._magics.outputs.show("trtconvert", name, Dashboard(bench))
+
+    def trtcoverage(self, cell: str | None) -> None:
+        __tracebackhide__ = True
+        rest = self._arguments.rest
+        if cell is None and len(rest) == 1 and isinstance(self._names.get(rest[0].text), TRTModule):
+            if self._options:
+                raise OptionError(
+                    f"{rest[0].text} is converted already, so flags have no effect on it."
+                )
+            name, module = self._converted(rest[0])
+            panel: Any = Dashboard(self._workbench(name, module), "Coverage")
+        else:
+            example, report = self._convert(cell, api.analyze_calls)
+            name, panel = example.name, CoverageExplorer(report)
+        self._magics.outputs.show("trtcoverage", name, panel)
+
+    def trtshapes(self, cell: None) -> None:
+        bench = self._workbench(*self._only_module("trtshapes"))
+        bench.seen = self._options.get("seen", bench.seen)
+        if not isinstance(bench.seen, Recording | None):
+            raise OptionError("--seen takes what `with nbtrt.record(model) as seen:` gives.")
+        self._magics.outputs.show("trtshapes", bench.name, Dashboard(bench, "Shapes"))
+
+    def trtaccuracy(self, cell: None) -> None:
+        bench = self._workbench(*self._only_module("trtaccuracy"))
+        if self._options.get("trace"):
+            bench.trace_error()
+        self._magics.outputs.show("trtaccuracy", bench.name, Dashboard(bench, "Accuracy"))
+
+    def trtbench(self, cell: None) -> None:
+        if not self._arguments.rest:
+            raise OptionError("Name the modules to time, as in: %trtbench model_trt")
+        name, modules = self._chosen_name(), dict(map(self._converted, self._arguments.rest))
+        options = {"seconds": self._magics.bench_seconds, **self._options}
+        with showing_progress() as bar:
+            timings = benchmark(modules, progress=bar.advance, **options)
+        if name:
+            self._shell.user_ns[name] = timings
+        display(timings)
+
+    def trtinfo(self, cell: None) -> None:
+        if self._arguments.rest:
+            raise OptionError(f"%trtinfo takes no argument; got {self._arguments.rest[0].raw}.")
+        if self._options.get("clear_cache"):
+            clear_cache()
+        display(status_bundle(status(self._defaults(), self._names)), raw=True)
+
+    def _defaults(self) -> Settings:
+        return settings_from(self._magics.defaults())
+
+    def _chosen_name(self) -> str | None:
+        name = self._options.pop("name", None)
+        if name is not None and (not str(name).isidentifier() or keyword.iskeyword(name)):
+            raise OptionError(f"--name takes a variable name, such as fast; got {name!r:.60}.")
+        return name
+
+    def _convert(self, cell: str | None, work: Callable[..., Result]) -> tuple[Example, Result]:
+        __tracebackhide__ = True
+        options = self._magics.defaults() | self._options
+        # Bad flags are refused before the body runs, which may be long.
+        settings_from({k: v for k, v in options.items() if k not in ("shapes", "calibration")})
+        example = self._example(cell)
+        with showing_progress() as bar:
+            try:
+                return example, work(example.module, example.calls, options, bar.stage)
+            except Exception as error:
+                raise error.with_traceback(users_traceback(error))  # noqa: B904
+
+    def _example(self, cell: str | None) -> Example:
+        __tracebackhide__ = True
+        rest = self._arguments.rest
+        if cell is not None:
+            if rest:
+                raise OptionError(
+                    f"Unexpected {rest[0].raw.strip()} after %%trtconvert. The call goes in the cell's body, "
+                    "a spec with spaces needs quotes or brackets, and --name sets the variable."
+                )
+            return run_body(self._shell, cell, 2, None)
+        if not rest:
+            raise OptionError(
+                "Give a call or a file, as in: %trtconvert model(x). --help says more."
+            )
+        if (path := self._path(rest)) is not None:
+            return Example(variable_name(Path(path).stem), path, [(None, None)])
+        return run_body(self._shell, " ".join(word.raw for word in rest), 1, self._local_names)
+
+    def _path(self, words: list[Word]) -> Any:
+        if len(words) == 1 and (
+            words[0].raw[0] in "$'\""
+            or isinstance(self._names.get(words[0].raw), str | os.PathLike)
+        ):
+            value = self._names.get(words[0].raw) or words[0].value(self._names)
+            if not isinstance(value, str | os.PathLike):
+                raise OptionError(
+                    f"{words[0].raw} is not a path. To convert a module, write a call: model(x)."
+                )
+            return value
+        text = " ".join(word.text for word in words)
+        is_path = text.lower().endswith(".onnx") or os.path.isfile(text)
+        return " ".join(str(word.value(self._names)) for word in words) if is_path else None
+
+    def _converted(self, word: Word) -> tuple[str, TRTModule]:
+        name, names = word.text.removeprefix("$"), self._names
+        value = Word(name, f"${name}").value(names) if name.partition(".")[0] in names else None
+        if not isinstance(value, TRTModule):
+            known = [
+                key for key, held in names.items() if isinstance(held, TRTModule) and key[0] != "_"
+            ]
+            cure = (
+                f"Those in the kernel: {', '.join(known)}." if known else "Run %%trtconvert first."
+            )
+            raise OptionError(
+                f"{name} is not a converted module.{did_you_mean(name, known)} {cure}"
+            )
+        return name, value
+
+    def _only_module(self, magic: str) -> tuple[str, TRTModule]:
+        if len(self._arguments.rest) != 1 or "." in self._arguments.rest[0].text:
+            raise OptionError(
+                f"Name one variable that holds a converted module: %{magic} model_trt"
+            )
+        return self._converted(self._arguments.rest[0])
+
+    def _workbench(self, name: str, module: TRTModule, usual_name: str | None = None) -> Workbench:
+        bench = Workbench(
+            name, module, self._shell.user_ns, self._defaults(), self._magics.bench_seconds
+        )
+        if usual_name is not None:
+            bench.remember_flags(
+                ["--name", name] * (name != usual_name) + self._arguments.variables
+            )
+        return bench

@@ -1,0 +1,160 @@
+"""The magics' names, flags, help and `%config` defaults. `actions` does their work."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    line_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+from traitlets import Bool, Enum, Float, Int, List, Unicode
+
+from nbtrt.errors import NbtrtError
+from nbtrt.flags import CONVERT_FLAGS, Flag
+from nbtrt.magics.arguments import parse, usage
+from nbtrt.magics.outputs import Outputs
+from nbtrt.settings import CHOICES, Settings
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+FLAGS: dict[str, tuple[Flag, ...]] = {
+    "trtconvert": CONVERT_FLAGS,
+    "trtcoverage": CONVERT_FLAGS[1:],
+    "trtshapes": (Flag("seen", "object", "$RECORDING", "sizes from nbtrt.record, to show"),),
+    "trtaccuracy": (Flag("trace", "switch", "", "also measure the error along the model"),),
+    "trtbench": (
+        Flag("seconds", "number", "S", "the time budget"),
+        Flag("compile", "switch", "", "also time torch.compile"),
+        Flag("axes", "list", "AXES", "the ranged axes to sweep, as in batch,x:2; by default, all"),
+        Flag("args", "object", "$INPUTS", "the inputs to time; by default, the example at opt"),
+        Flag("name", "text", "NAME", "a variable to bind the timings to"),
+    ),
+    "trtinfo": (Flag("clear_cache", "switch", "", "empty the cache on disk"),),
+}
+
+
+def _magic(method: Method) -> Method:
+    """Adds the flags to the help that `?` shows."""
+    method.__doc__ = (
+        f"{inspect.cleandoc(method.__doc__ or '')}\n\nFlags:\n{usage(FLAGS[method.__name__])}"
+    )
+    return no_var_expand(needs_local_scope(method))
+
+
+@magics_class
+class TRTMagics(Magics):
+    """Defaults for nbtrt's magics, as in `%config TRTMagics.precision = "fp16"`."""
+
+    precision = Enum(CHOICES["precision"], "fp32", help="Precision of the engines.").tag(
+        config=True
+    )
+    runtime = Enum(CHOICES["runtime"], "auto", help="Where engines run.").tag(config=True)
+    flavour = Enum(CHOICES["flavour"], "auto", help="Which TensorRT builds.").tag(config=True)
+    device = Unicode(None, allow_none=True, help="The GPU, as in cuda:1.").tag(config=True)
+    fallback = Bool(True, help="Run in torch what TensorRT refuses.").tag(config=True)
+    verify = Bool(True, help="Compare with the original.").tag(config=True)
+    cache = Bool(True, help="Use the cache on disk.").tag(config=True)
+    tf32 = Bool(True, help="Allow TF32 in float32 products.").tag(config=True)
+    cuda_graphs = Bool(False, help="Replay engines as CUDA graphs.").tag(config=True)
+    rtol = Float(None, allow_none=True, help="Relative tolerance.").tag(config=True)
+    atol = Float(None, allow_none=True, help="Absolute tolerance.").tag(config=True)
+    workspace = Int(None, allow_none=True, help="Builder's scratch limit in bytes.").tag(
+        config=True
+    )
+    optimization_level = Int(None, allow_none=True, help="0 to 5.").tag(config=True)
+    timeout = Float(None, allow_none=True, help="Time limit of a build, in seconds.").tag(
+        config=True
+    )
+    target_gpus = List(Unicode(), help="More compute capabilities for RTX plans.").tag(config=True)
+    bench_seconds = Float(5.0, help="Time budget of a benchmark.").tag(config=True)
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self.outputs = Outputs(shell)
+
+    def defaults(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name)
+            for name in self.trait_names(config=True)
+            if hasattr(Settings, name)
+        }
+
+    def _run(
+        self, name: str, line: str, cell: str | None, local_names: dict[str, Any] | None
+    ) -> None:
+        __tracebackhide__ = True
+        shell: Any = self.shell
+        # IPython passes a cell magic the module's names; a line magic may be in a function.
+        local_names = local_names if cell is None else None
+        try:
+            arguments = parse(line, FLAGS[name], {**shell.user_ns, **(local_names or {})})
+            if arguments.wants_help:
+                print(getattr(self, name).__doc__)
+                return
+            from nbtrt.magics.actions import Actions
+
+            getattr(Actions(self, arguments, local_names), name)(cell)
+        except NbtrtError as error:
+            # The frames would keep a failed conversion's engines alive in sys.last_traceback.
+            raise error.with_traceback(None) from None
+
+    @line_cell_magic
+    @_magic
+    def trtconvert(self, line: str, cell: str | None = None, local_ns: Any = None) -> None:
+        """Convert a model to TensorRT, bind the checked result, and show the dashboard.
+
+            %%trtconvert --shape x 1:8:32,3,224,224 --precision fp16
+            model = torchvision.models.resnet50().eval()
+            model(torch.randn(8, 3, 224, 224))
+
+            %trtconvert [flags] model(x)
+            %trtconvert [flags] model.onnx
+
+        The last statement is a call of the module, and the result is bound as model_trt. If the
+        cell ends in several calls, the ranges are learnt from them. Write a variable as $name.
+        """
+        __tracebackhide__ = True
+        self._run("trtconvert", line, cell, local_ns)
+
+    @line_cell_magic
+    @_magic
+    def trtcoverage(self, line: str, cell: str | None = None, local_ns: Any = None) -> None:
+        """Show which ops TensorRT takes, and why not the rest. Nothing is bound.
+
+        %trtcoverage [flags] model(x)
+        %trtcoverage [flags] model.onnx
+        %trtcoverage model_trt
+        """
+        __tracebackhide__ = True
+        self._run("trtcoverage", line, cell, local_ns)
+
+    @line_magic
+    @_magic
+    def trtshapes(self, line: str, local_ns: Any = None) -> None:
+        """Edit the shapes and profiles of a converted module: %trtshapes model_trt"""
+        self._run("trtshapes", line, None, local_ns)
+
+    @line_magic
+    @_magic
+    def trtaccuracy(self, line: str, local_ns: Any = None) -> None:
+        """Show a converted module's errors, and change its precision: %trtaccuracy model_trt"""
+        self._run("trtaccuracy", line, None, local_ns)
+
+    @line_magic
+    @_magic
+    def trtbench(self, line: str, local_ns: Any = None) -> None:
+        """Plot latency against torch: %trtbench model_trt [other_trt ...]"""
+        self._run("trtbench", line, None, local_ns)
+
+    @line_magic
+    @_magic
+    def trtinfo(self, line: str, local_ns: Any = None) -> None:
+        """Show versions, the GPU, what is amiss and its cure, live engines and the cache's size."""
+        self._run("trtinfo", line, None, local_ns)

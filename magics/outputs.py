@@ -1,0 +1,37 @@
+"""Shows panels, and closes the one that a cell showed last time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbtrt.widgets.panel import Panel
+
+
+class Outputs:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.panels: dict[tuple[str, str], Panel] = {}
+        self._runs: dict[tuple[str, str], tuple[Any, Any]] = {}
+
+    def _run(self) -> tuple[Any, Any]:
+        """The ids of the running cell, which JupyterLab and VS Code send, and of this run of it."""
+        request = getattr(self._shell, "get_parent", dict)() or {}
+        return request.get("metadata", {}).get("cellId"), request.get("msg_id")
+
+    def show(self, magic: str, subject: str, panel: Panel) -> None:
+        """Closes this magic's panel of the same subject, and those of the cell's last run."""
+        cell, run = self._run()
+        for key, (its_cell, its_run) in list(self._runs.items()):
+            if key == (magic, subject) or (cell and its_cell == cell and its_run != run):
+                self._close(key)
+        self.panels[magic, subject], self._runs[magic, subject] = panel, (cell, run)
+        panel.show()
+
+    def _close(self, key: tuple[str, str]) -> None:
+        del self._runs[key]
+        self.panels.pop(key).close()
+
+    def close_all(self) -> None:
+        for key in list(self.panels):
+            self._close(key)

@@ -1,0 +1,308 @@
+"""`nbtrt.benchmark`: converted modules against torch, at one shape and along the ranges."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtrt import chatter
+from nbtrt.calls import Call, dtype_name
+from nbtrt.capture.snapshot import copy_to, scratch_copy
+from nbtrt.errors import InputError, OptionError, did_you_mean, first_line
+from nbtrt.module import TRTModule, conversion_of
+from nbtrt.onnx_file.source import OnnxSource
+from nbtrt.planning.rows import grouped
+from nbtrt.runtime.converted import Converted
+from nbtrt.runtime.program import EngineStep, Program
+from nbtrt.shapes import samples
+from nbtrt.shapes.ranges import Point, corner
+from nbtrt.stopwatch import Stopwatch, interleaved
+from nbtrt.timings import Measurement, Series, Sweep, Timings
+from nbtrt.translate.assembly import ops_named_in
+
+_SWEEP_POINTS = 5
+_MAIN_ROUNDS = 10  # the least that gives the interval any meaning
+_SEGMENT_RUNS = 5
+_SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+Progress = Callable[[float, str], None]
+
+
+def benchmark(
+    *modules: TRTModule | Mapping[str, TRTModule],
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    axes: Any = None,
+    compile: bool = False,
+    baselines: Mapping[str, Callable[..., Any]] | None = None,
+    seconds: float = 5.0,
+    progress: Progress | None = None,
+) -> Timings:
+    """Time converted modules, given singly or as `{name: module}`, against eager torch.
+
+    They are timed on `args` and `kwargs`, by default the example at opt, and along each ranged
+    axis in `axes` (names, or "x:0"; by default all, and `()` for none). `compile` adds
+    `torch.compile`, and `baselines` any other callables. `seconds` is the budget for the timed runs.
+    """
+    if not isinstance(seconds, numbers.Real) or not 0 < seconds < 1e6:
+        raise OptionError(f"seconds must be a positive number; got {seconds!r}.")
+    named = _named(modules)
+    device = next(iter(named.values())).target.device
+    if any(converted.target.device != device for converted in named.values()):
+        raise OptionError(
+            "The modules run on different devices. Move them to one with .to(device)."
+        )
+    bench = _Bench(named, device, progress or (lambda done, label: None))
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with on_device:
+        call = bench.main_call(args, kwargs)
+        swept = bench.axes_named(axes)
+        bench.enter(compile, baselines or {}, call)
+        with torch.inference_mode():
+            return bench.run(call, swept, float(seconds))
+
+
+def _named(modules: tuple[Any, ...]) -> dict[str, Converted]:
+    named: dict[str, Any] = {}
+    for number, entry in enumerate(modules, 1):
+        named |= (
+            entry
+            if isinstance(entry, Mapping)
+            else {f"nbtrt {number}" if len(modules) > 1 else "nbtrt": entry}
+        )
+    if not named or not all(isinstance(module, TRTModule) for module in named.values()):
+        raise OptionError(
+            "benchmark takes modules from nbtrt.convert. Pass inputs as args=, and other models as baselines=."
+        )
+    return {name: conversion_of(module) for name, module in named.items()}
+
+
+@dataclass
+class _Bench:
+    converted: dict[str, Converted]
+    device: torch.device
+    progress: Progress
+    series: list[Series] = field(default_factory=list)
+    models: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def first(self) -> Converted:
+        return next(iter(self.converted.values()))
+
+    def main_call(self, args: Any, kwargs: Any) -> Call:
+        contract, source = self.first.contract, self.first.source
+        if args is not None or kwargs:
+            call = Call.of(contract.signature, args, kwargs)
+            call = contract.call_with(contract.admit(call.args, call.kwargs)[0])
+        elif source is None:
+            raise OptionError(
+                "A loaded module holds no example. Pass one: benchmark(fast, args=(x,))."
+            )
+        else:
+            shapes = contract.space.shapes_at(corner(contract.space.profiles[0], "opt"))
+            call = samples.resized(source.example, shapes)
+        for converted in self.converted.values():
+            converted.contract.admit(call.args, call.kwargs)
+        return call
+
+    def axes_named(self, axes: Any) -> list[str]:
+        space = self.first.contract.space
+        known = {
+            f"{owner}:{i}": name for name in space.profiles[0] for owner, i in space.places(name)
+        }
+        known |= {name: name for name in space.profiles[0]}
+        wanted = (
+            list(space.profiles[0]) if axes is None else [axes] if isinstance(axes, str) else axes
+        )
+        for name in wanted:
+            if name not in known:
+                raise OptionError(
+                    f"{name} is not a ranged axis.{did_you_mean(str(name), known)} Ranged: {', '.join(known) or 'none'}."
+                )
+        return list(dict.fromkeys(known[name] for name in wanted))
+
+    def _add(self, series: Series, model: Callable[..., Any]) -> None:
+        if series.name in self.models:
+            raise OptionError(f"Two series are named {series.name}. Give one another name.")
+        self.series.append(series)
+        self.models[series.name] = model
+
+    def enter(self, compile: bool, baselines: Mapping[str, Callable[..., Any]], call: Call) -> None:
+        source, on_gpu = self.first.source, self.device.type == "cuda"
+        dtypes = sorted(
+            dtype_name(d) for d in (source.dtypes if source else ()) if d.is_floating_point
+        )
+        precision = "+".join(_SHORT_NAMES.get(name, name) for name in dtypes) or "fp32"
+        if isinstance(source, OnnxSource):
+            self._add(
+                Series(source.name, "ONNX Runtime (CPU), the file as it is", precision),
+                source.module,
+            )
+        elif source is not None:
+            module = copy_to(scratch_copy(source.module), self.device)
+            self._add(Series("torch", "eager torch", precision), module)
+            if compile:
+                self._add_compiled(scratch_copy(module), precision, call)
+        if source is None or (compile and isinstance(source, OnnxSource)):
+            self.notes.append("There is no torch model to compare with; pass one in baselines=.")
+        for name, model in baselines.items():
+            self._add(Series(name, "your baseline", "as given"), model)
+        for name, converted in self.converted.items():
+            self.progress(0.0, f"starting {name}")
+            tf32 = " with TF32" if on_gpu and converted.settings.tf32 else ""
+            own = (
+                precision
+                if converted.settings.precision == "fp32"
+                else converted.settings.precision
+            )
+            # A twin, so that state stays put and RTX finishes tuning each shape in the warm-up.
+            twin = converted.twin(lambda engine: engine.twin(eager=True))
+            self._add(
+                Series(name, converted.target.executor, own + tf32 * (own == "fp32"), True), twin
+            )
+        if not on_gpu:
+            self.notes.append(
+                "These are CPU times of ONNX Runtime. They say nothing about TensorRT's speed."
+            )
+
+    def _add_compiled(self, module: torch.nn.Module, precision: str, call: Call) -> None:
+        self.progress(0.0, "torch.compile")
+        compiled, inputs = torch.compile(module), call.copy(self.device)
+        try:
+            with chatter.collect([]), torch.inference_mode():
+                compiled(*inputs.args, **inputs.kwargs)
+        except Exception as error:  # a missing compiler, or a model that it cannot take
+            self.notes.append(f"torch.compile failed and is left out: {first_line(error)}")
+        else:
+            self._add(Series("torch.compile", "compiled torch", precision), compiled)
+
+    def _measure(self, call: Call, seconds: float, **options: int) -> Measurement:
+        models = {name: model for name, model in self.models.items() if _takes(model, call)}
+        first = next(iter(call.shapes.values()), ())
+        ms = interleaved(models, call, self.device, seconds, **options)
+        return Measurement(call.shapes, ms, first[0] if first else 1)
+
+    def _sweep_points(self, axis: str, start: Point) -> dict[int, Point]:
+        points: dict[int, Point] = {}
+        for profile in self.first.contract.space.profiles:
+            span = profile[axis]
+            spread = np.geomspace(max(span.min, 1), max(span.max, 1), _SWEEP_POINTS)
+            held = {name: profile[name].nearest(size) for name, size in start.items()}
+            points = {
+                size: held | {axis: size} for size in (span.opt, *map(span.nearest, spread))
+            } | points
+        return dict(sorted(points.items()))
+
+    def run(self, call: Call, axes: list[str], seconds: float) -> Timings:
+        space = self.first.contract.space
+        start = space.point_of(call.shapes) or {}
+        planned = {axis: self._sweep_points(axis, start) for axis in axes}
+        count = sum(map(len, planned.values()))
+        self.progress(0.0, "timing one shape")
+        main = self._measure(call, seconds * (0.4 if count else 1), min_rounds=_MAIN_ROUNDS)
+        sweeps, done = [], 0
+        for axis, points in planned.items():
+            measured, deadline = {}, time.perf_counter() + 2 * seconds / len(planned)
+            for size, point in points.items():
+                self.progress(0.4 + 0.55 * done / count, f"{space.describe(axis)} at {size}")
+                done += 1
+                if time.perf_counter() > deadline and len(measured) > 1:
+                    self.notes.append(
+                        f"Time ran out before {space.describe(axis)} reached {size}; raise seconds=."
+                    )
+                    break
+                measured[size] = self._measure(
+                    samples.resized(call, space.shapes_at(point)), 0.6 * seconds / count
+                )
+            sweeps.append(
+                Sweep(space.describe(axis), tuple(p[axis] for p in space.profiles), measured)
+            )
+        self.progress(0.95, "timing segments")
+        twins: dict[str, Any] = {name: self.models[name] for name in self.converted}
+        call = call.copy(self.device)
+        segments = {name: _segment_times(twin, call, self.device) for name, twin in twins.items()}
+        layers = {name: _layer_times(twin, call) for name, twin in twins.items() if twin.target.gpu}
+        self.progress(1.0, "done")
+        hardware = (
+            self.first.target.hardware
+            if self.first.target.gpu
+            else f"{torch.get_num_threads()} CPU threads"
+        )
+        return Timings(
+            tuple(self.series), main, tuple(sweeps), segments, layers, hardware, tuple(self.notes)
+        )
+
+
+def _takes(model: Any, call: Call) -> bool:
+    try:
+        return not isinstance(model, Converted) or bool(
+            model.contract.admit(call.args, call.kwargs)
+        )
+    except InputError:
+        return False
+
+
+def _segment_times(converted: Converted, call: Call, device: torch.device) -> dict[str, float]:
+    body, watch = converted.body, Stopwatch(device)
+    labels: dict[Any, str] = {engine: f"engine {n}" for n, engine in enumerate(body.engines)}
+    order = list(labels.values())
+    if isinstance(body, Program):
+        order = []
+        for run in grouped(body.steps):
+            if not isinstance(run[0], EngineStep):
+                names = dict.fromkeys(op.site.op.removeprefix("aten.") for op in run if op.site)  # type: ignore[union-attr]
+                labels |= dict.fromkeys(run, f"torch {len(order)}: {', '.join(list(names)[:3])}")
+            order.append(labels[getattr(run[0], "engine", run[0])])
+
+    def lap(step: Any, *_: Any) -> Any:
+        return watch.lap(labels.get(getattr(step, "engine", step)))
+
+    runs = []
+    for _ in range(_SEGMENT_RUNS):
+        with watch.lap("all"):
+            body(*converted.contract.admit(call.args, call.kwargs), lap)
+        runs.append(watch.read())
+    times = {label: statistics.median(run[label] for run in runs) for label in order}
+    if not isinstance(body, Program):
+        rest = (run["all"] - sum(run[label] for label in order) for run in runs)
+        times["torch: the Python around them"] = statistics.median(rest)
+    return times
+
+
+def _layer_times(converted: Converted, call: Call) -> dict[str, float]:
+    """A fused layer's time is shared equally by the modules in it."""
+    totals: dict[str, float] = defaultdict(float)
+    body = converted.body
+    programs = {"": [converted]} if isinstance(body, Program) else body.parts
+    owners = {
+        e: (path, v)
+        for path, variants in programs.items()
+        for v in variants
+        for e in v.body.engines
+    }
+
+    @contextlib.contextmanager
+    def profile(step: Any, values: Any, sizes: Any) -> Iterator[None]:
+        if isinstance(step, EngineStep):
+            path, owner = owners[step.engine]
+            space, feed = owner.contract.space, owner.body.feed(step, values, sizes)  # type: ignore[union-attr]
+            index = space.profile_for({name: sizes[name] for name in space.profiles[0]})
+            for layer, ms in step.engine.layer_times(feed, index, _SEGMENT_RUNS).items():
+                inside = {op.site.module for op in ops_named_in(layer, step.ops) if op.site}
+                for module in inside or {"(unattributed)"}:
+                    totals[".".join(filter(None, (path, module))) or "(top)"] += ms / max(
+                        len(inside), 1
+                    )
+        yield
+
+    body(*converted.contract.admit(call.args, call.kwargs), profile)
+    return dict(totals)

@@ -1,0 +1,240 @@
+"""A conversion as JSON and back. docs/file-format.md describes the result."""
+
+from __future__ import annotations
+
+from dataclasses import astuple
+from typing import Any
+
+import onnx
+import torch
+from torch import nn
+
+from nbtrt import limits
+from nbtrt.blueprint import Blueprint, Port
+from nbtrt.build.preflight import Target
+from nbtrt.capture.snapshot import copy_to, snapshot
+from nbtrt.errors import FileError
+from nbtrt.graph import Graph, Line, Op, Site, TensorType
+from nbtrt.onnx_graph import OnnxGraph
+from nbtrt.report import Report
+from nbtrt.runtime.contract import Contract
+from nbtrt.runtime.converted import Converted
+from nbtrt.runtime.engine import Engine
+from nbtrt.runtime.program import EngineStep, Program, Step
+from nbtrt.runtime.stitched import Stitched
+from nbtrt.settings import Settings
+from nbtrt.shapes.ranges import Range
+from nbtrt.shapes.space import ShapeSpace
+from nbtrt.shapes.spec import parse_profiles
+from nbtrt.storage.codec import decode, decode_signature, encode, encode_signature, is_plain
+from nbtrt.storage.container import Reader, Writer
+
+PLACEMENT = ("runtime", "flavour", "device")  # chosen anew wherever the file is opened
+
+
+def describe(converted: Converted, writer: Writer) -> dict[str, Any]:
+    contract, body = converted.contract, converted.body
+    settings = {k: v for k, v in vars(converted.settings).items() if k not in PLACEMENT}
+    described = {
+        "signature": encode_signature(contract.signature),
+        "arguments": encode(contract.layouts),
+        "frozen": encode(contract.frozen),
+        "dtypes": encode(contract.dtypes),
+        "axes": contract.space.axes,
+        "profiles": [{n: astuple(span) for n, span in p.items()} for p in contract.space.profiles],
+        "settings": settings,
+        "attributes": encode({k: v for k, v in converted.attributes.items() if is_plain(v)}),
+        "report": converted.report.to_dict(),
+    }
+    if isinstance(body, Program):
+        return described | {"program": _describe_program(body, writer)}
+    module = body.plain_module()
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    python = {
+        "class": f"{type(module).__module__}.{type(module).__qualname__}",
+        "parts": {p: [describe(v, writer) for v in variants] for p, variants in body.parts.items()},
+        "state": {name: writer.add_tensor(tensor) for name, tensor in tensors},
+    }
+    return described | {"python": python}
+
+
+def _describe_op(op: Op) -> dict[str, Any]:
+    return {
+        "name": op.name,
+        "target": encode(op.target),
+        "args": encode(op.args),
+        "kwargs": encode(op.kwargs),
+        "outputs": [None if name in op.unused else name for name in op.outputs],
+        "binds": op.binds,
+        "site": op.site and [op.site.op, op.site.module, *astuple(op.site.line)],
+    }
+
+
+def _describe_program(program: Program, writer: Writer) -> dict[str, Any]:
+    graph = program.graph
+    constants = graph.constants | program.state
+    needed = graph.needed_at_end | graph.updates.keys()
+    steps = []
+    for step in program.steps:
+        if isinstance(step, Op):
+            steps.append(_describe_op(step))
+            needed.update(step.inputs)
+            continue
+        described = _describe_engine(step, writer)
+        # Its ops serve only a preview that ONNX Runtime cannot run, so keep them when that is
+        # known to be so, or when their weights are in the file anyway.
+        weights = [name for name in step.inputs if name in constants]
+        large = (constants[name] for name in weights if constants[name].nbytes > 2**16)
+        is_free = all(map(writer.has_tensor, large)) and all(
+            op.target.namespace == "aten" for op in step.ops
+        )
+        if step.engine.missing_kernel or is_free:
+            described["ops"] = [_describe_op(op) for op in step.ops]
+            needed.update(weights)
+        steps.append(described)
+    return {
+        "inputs": graph.inputs,
+        "outputs": encode(graph.outputs),
+        "layout": encode(program.layout),
+        "updates": graph.updates,
+        "cpu_outputs": graph.cpu_outputs,
+        "types": {name: encode([kind.dtype, kind.shape]) for name, kind in graph.types.items()},
+        "constants": {n: writer.add_tensor(x) for n, x in constants.items() if n in needed},
+        "steps": steps,
+    }
+
+
+def _describe_engine(step: EngineStep, writer: Writer) -> dict[str, Any]:
+    blueprint = step.engine.blueprint
+    plan, graph = writer.add_engine(step.engine.plan, blueprint.graph.proto.SerializeToString())
+    return {
+        "plan": plan,
+        "onnx": graph,
+        "weights": {name: writer.add_tensor(x) for name, x in blueprint.graph.weights.items()},
+        "inputs": [encode(astuple(port)) for port in blueprint.inputs],
+        "outputs": [encode(astuple(port)) for port in blueprint.outputs],
+        "profiles": encode(blueprint.profiles),
+        "feeds": encode(step.feeds),
+        "results": step.results,
+        "ops": [],
+    }
+
+
+def restore(
+    data: dict[str, Any],
+    reader: Reader,
+    target: Target,
+    placement: Settings,
+    module: nn.Module | None,
+) -> Converted:
+    """The conversion on the CPU, with its plans as they were saved."""
+    settings = Settings(**data["settings"], **{k: getattr(placement, k) for k in PLACEMENT})
+    contract = Contract(
+        decode_signature(data["signature"]),
+        decode(data["arguments"]),
+        decode(data["frozen"]),
+        decode(data["dtypes"]),
+        _space(data),
+    )
+    if "program" in data:
+        body: Program | Stitched = _restore_program(data["program"], reader, target, settings)
+    else:
+        python = data["python"]
+        own = _with_saved_state(module, python, reader)
+        parts = {
+            path: [restore(variant, reader, target, placement, None) for variant in variants]
+            for path, variants in python["parts"].items()
+        }
+        body = Stitched(own, parts, contract, torch.device("cpu"))
+    report = Report.from_dict(data["report"])
+    return Converted(contract, body, report, target, settings, decode(data["attributes"]))
+
+
+def _space(data: dict[str, Any]) -> ShapeSpace:
+    space = ShapeSpace(
+        {name: tuple(axes) for name, axes in data["axes"].items()},
+        tuple({name: Range(*span) for name, span in p.items()} for p in data["profiles"]),
+    )
+    if not 1 <= len(space.profiles) <= limits.MAX_PROFILES:
+        raise ValueError(f"it has {len(space.profiles)} profiles")
+    parse_profiles(space.specs())  # holds the file to the limits of any other spec
+    return space
+
+
+def _with_saved_state(
+    module: nn.Module | None, python: dict[str, Any], reader: Reader
+) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise FileError(
+            f"This module runs the Python of {python['class']} around its engines, and a file holds "
+            "no code. Pass an instance: nbtrt.load(path, module=model). Its weights do not matter."
+        )
+    own = copy_to(snapshot(module), torch.device("cpu"))
+    held = dict((*own.named_parameters(), *own.named_buffers()))
+    saved = {name: reader.tensor(place) for name, place in python["state"].items()}
+    paths = {path for path, _ in own.named_modules()}
+    odd = [
+        n
+        for n in {**held, **saved}
+        if n not in held or n not in saved or held[n].shape != saved[n].shape
+    ]
+    if odd := odd or sorted(python["parts"].keys() - paths):
+        raise FileError(
+            f"This file was made from a {python['class']}, and the {type(module).__name__} that was "
+            f"passed differs in {odd[0]}. Pass a module of the same class and configuration."
+        )
+    for name, tensor in held.items():
+        tensor.data = saved[name]
+    return own
+
+
+def _restore_op(data: dict[str, Any]) -> Op:
+    site = data["site"] and Site(*data["site"][:2], Line(*data["site"][2:]))
+    target = decode({"op": data["target"]["op"]})
+    args, kwargs = decode(data["args"]), decode(data["kwargs"])
+    binds = tuple((name, index, axis) for name, index, axis in data["binds"])
+    return Op(data["name"], target, args, kwargs, tuple(data["outputs"]), site, binds)
+
+
+def _restore_program(
+    data: dict[str, Any], reader: Reader, target: Target, settings: Settings
+) -> Program:
+    steps: list[Step] = [
+        _restore_engine(step, reader, target, settings) if "plan" in step else _restore_op(step)
+        for step in data["steps"]
+    ]
+    graph = Graph(
+        data["inputs"],
+        [op for step in steps for op in (step.ops if isinstance(step, EngineStep) else [step])],
+        decode(data["outputs"]),
+        {name: TensorType(*decode(kind)) for name, kind in data["types"].items()},
+        {name: reader.tensor(place) for name, place in data["constants"].items()},
+        data["updates"],
+        cpu_outputs=tuple(data["cpu_outputs"]),
+    )
+    defined = {*graph.inputs, *graph.constants}
+    for step in steps:
+        if not defined.issuperset(step.inputs):
+            raise ValueError("a step reads a value that nothing makes")
+        defined.update(step.results)
+    if not defined >= graph.needed_at_end:
+        raise ValueError("it returns a value that nothing makes")
+    return Program(graph, steps, decode(data["layout"]), torch.device("cpu"))
+
+
+def _restore_engine(
+    data: dict[str, Any], reader: Reader, target: Target, settings: Settings
+) -> EngineStep:
+    proto = onnx.ModelProto.FromString(reader.member(data["onnx"]))
+    weights = {name: reader.tensor(place) for name, place in data["weights"].items()}
+    graph = OnnxGraph.from_parts(proto, weights)
+    inputs, outputs = (
+        tuple(Port(*decode(p)) for p in data[side]) for side in ("inputs", "outputs")
+    )
+    blueprint = Blueprint(graph, inputs, outputs, decode(data["profiles"]))
+    return EngineStep(
+        Engine(reader.member(data["plan"]), blueprint, target, settings),
+        decode(data["feeds"]),
+        tuple(data["results"]),
+        tuple(map(_restore_op, data["ops"])),
+    )

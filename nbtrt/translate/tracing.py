@@ -1,0 +1,103 @@
+"""One trace on fake tensors, tied to the graph's sizes and checked over their ranges."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx
+import torch
+
+from nbtrt import torch_private
+from nbtrt.graph import TensorType, transform, walk
+from nbtrt.rewrites import tools
+from nbtrt.shapes.ranges import Profile, bounds_over, corner, counterexample
+from nbtrt.shapes.sizes import TESTS, Size, evaluate, from_sympy, is_float
+from nbtrt.translate.emitter import Emitter
+from nbtrt.translate.lowering import Lowering, WriteThroughView
+
+
+class Tracing:
+    def __init__(self, profiles: Sequence[Profile], rewrites: bool, to_core: bool) -> None:
+        self._profiles = profiles
+        self._world = torch_private.FakeWorld()
+        self._emitter = Emitter(self._size)
+        self._lowering = Lowering(self._world, self._emitter, rewrites, to_core)
+        self._symbolic: dict[Size, Any] = {}
+        self._meaning: dict[str, Size] = {}
+
+    @property
+    def reason(self) -> str | None:
+        """That of the outermost rewrite that was used."""
+        return next(reversed(self._lowering.reasons), None)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = tools.BOUNDS.set(lambda size: bounds_over(self._size(size), self._profiles))
+        try:
+            with self._world.active():
+                yield
+        finally:
+            tools.BOUNDS.reset(token)
+
+    def symbolic(self, size: Any) -> Any:
+        """A new symbol for each expression: what is assumed about it is checked afterwards."""
+        if not isinstance(size, Size):
+            return size
+        if size not in self._symbolic:
+            if size.op in TESTS:
+                raise NotImplementedError("a flag depends on a dynamic size")
+            if is_float(size):
+                made: Any = self._world.new_float()
+            else:
+                hint = max(evaluate(size, corner(profile, "max")) for profile in self._profiles)
+                made = self._world.new_int(hint, *bounds_over(size, self._profiles))
+            self._symbolic[size] = made
+            self._meaning[torch_private.symbol_name(made)] = size
+        return self._symbolic[size]
+
+    def _size(self, symbolic: Any) -> Any:
+        if isinstance(symbolic, int):
+            return symbolic
+        return from_sympy(torch_private.expression_of(symbolic), self._meaning)
+
+    def _fake(self, kind: TensorType) -> torch.Tensor:
+        return torch.empty([self.symbolic(size) for size in kind.shape], dtype=kind.dtype)
+
+    def input(self, kind: TensorType) -> torch.Tensor:
+        fake = self._fake(kind)
+        self._emitter.add_input(fake)
+        return fake
+
+    def lower(self, op: Any, args: Any, kwargs: Any, results: Sequence[TensorType]) -> Any:
+        return self._lowering.lower(op, args, kwargs, [self._fake(kind) for kind in results])
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self._lowering:
+            try:
+                results = function(*args, **kwargs)
+            except WriteThroughView:
+                self._lowering.forget_writes()
+                results = torch.func.functionalize(function)(*args, **kwargs)
+        return transform(results, self._lowering.current)
+
+    def finish(
+        self, results: Any, wanted: Sequence[TensorType] | None = None
+    ) -> tuple[onnx.GraphProto, tuple[Size, ...]]:
+        """The graph, and the sizes that follow its tensors as inputs."""
+        tensors = [x for x in walk(results) if isinstance(x, torch.Tensor)]
+        if not all(self._always(from_sympy(g, self._meaning)) for g in self._world.guards):
+            raise NotImplementedError("its translation does not hold at every size in the range")
+        if wanted is not None and len(tensors) != len(wanted):
+            raise TypeError(f"it gives {len(tensors)} tensors in place of {len(wanted)}")
+        for tensor, kind in zip(tensors, wanted or (), strict=False):
+            made = TensorType(tensor.dtype, tuple(map(self._size, tensor.shape)))
+            pairs = zip(made.shape, kind.shape, strict=False)
+            same_sizes = all(a == b or self._always(Size("eq", (a, b))) for a, b in pairs)
+            if not same_sizes or (made.dtype, len(made.shape)) != (kind.dtype, len(kind.shape)):
+                raise TypeError(f"it gives {made} in place of {kind}")
+        return self._emitter.finish(tensors), tuple(self._emitter.sizes)
+
+    def _always(self, claim: Any) -> bool:
+        return all(counterexample(claim, profile) is None for profile in self._profiles)

@@ -1,0 +1,64 @@
+"""The accuracy view, where the precision is chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import ipywidgets as w
+
+from nbtrt.settings import CHOICES
+from nbtrt.verify.profile import LayerError
+from nbtrt.widgets import markup
+from nbtrt.widgets.accuracy_html import accuracy_html
+from nbtrt.widgets.panel import Panel, row
+from nbtrt.widgets.progress import ProgressBar
+from nbtrt.widgets.workbench import Workbench
+
+
+def divergence_text(errors: Sequence[LayerError]) -> str:
+    first = next((error for error in errors if error.diverges), None)
+    if first is None:
+        return "No submodule's result is beyond the tolerance."
+    where = f" ({first.op} at {first.source})" if first.op else ""
+    return f"The first submodule to diverge is {first.module or '(top)'}{where}, by {first.max_abs:.1e}."
+
+
+class AccuracyView:
+    def __init__(self, panel: Panel, bench: Workbench, on_edit: Callable[[], None]) -> None:
+        self._panel, self._bench, self._on_edit = panel, bench, on_edit
+        self._progress = ProgressBar()
+        self.precision = w.ToggleButtons(
+            options=CHOICES["precision"], style={"button_width": "56px"}
+        )
+        panel.on_change(self.precision, self._choose)
+        self.trace = panel.button("Trace the error along the model", self._trace)
+        self.along, self._summary = w.HTML(), w.HTML()
+        controls = row(
+            row(w.Label("Precision"), self.precision), self.trace, justify_content="space-between"
+        )
+        self.widget = w.VBox([controls, self._progress.widget, self.along, self._summary])
+
+    def load(self) -> None:
+        report, errors = self._bench.report, self._bench.layer_errors
+        with self._panel.updating():
+            self.precision.value = self._bench.chosen("precision")
+        self._summary.value, self.along.value = accuracy_html(report), ""
+        if errors:
+            from nbtrt.widgets.plots import error_figure  # matplotlib is slow to import
+
+            plot = markup.image(
+                error_figure(errors, report.executor)._repr_png_(), "Error along the model"
+            )
+            self.along.value = markup.join(markup.tag("b", divergence_text(errors)), plot)
+
+    def _choose(self, precision: str) -> None:
+        self._bench.edit("precision", precision)
+        self._on_edit()
+
+    def _trace(self) -> None:
+        self._panel.message.value = ""
+        with self._progress.running() as bar:
+            bar.advance(0.5, "Comparing every submodule")
+            self._bench.trace_error()
+        self.load()
+        self._panel.refresh_output()

@@ -1,0 +1,61 @@
+"""The latency view."""
+
+from __future__ import annotations
+
+import ipywidgets as w
+
+from nbtrt.timings import Timings
+from nbtrt.widgets import markup
+from nbtrt.widgets.markup import Html, div
+from nbtrt.widgets.panel import Panel, row
+from nbtrt.widgets.progress import ProgressBar
+from nbtrt.widgets.workbench import Workbench
+
+
+def timings_body(timings: Timings) -> Html:
+    header, *rows = timings.rows()
+    return markup.join(
+        (
+            div(markup.tag("b", verdict), css="torch" if "SLOWER" in verdict else "")
+            for verdict in timings.verdicts()
+        ),
+        (div(note, css="dim") for note in timings.notes),
+        markup.image(timings.plot()._repr_png_(), f"Latency plots: {timings.title}"),
+        markup.table(header, rows),
+    )
+
+
+def timings_html(timings: Timings) -> Html:
+    return markup.standalone(timings_body(timings), repr(timings))
+
+
+class LatencyView:
+    def __init__(self, panel: Panel, bench: Workbench) -> None:
+        self._panel, self._bench, self._progress = panel, bench, ProgressBar()
+        self.run = panel.button("Run benchmark", self._measure, button_style="primary")
+        self.seconds = w.FloatText(
+            bench.bench_seconds, description="Seconds", layout={"width": "160px"}
+        )
+        self.compile = w.Checkbox(
+            description="torch.compile too", indent=False, layout={"width": "auto"}
+        )
+        self.result = w.HTML()
+        self.widget = w.VBox(
+            [row(self.run, self.seconds, self.compile), self._progress.widget, self.result]
+        )
+
+    def load(self) -> None:
+        timings, executor = self._bench.timings, self._bench.report.executor
+        invitation = div(
+            f"Times {executor} against eager torch, at opt and along each range.", css="dim"
+        )
+        self.result.value = timings_body(timings) if timings else invitation
+
+    def _measure(self) -> None:
+        self._panel.message.value = ""
+        with self._progress.running() as bar:
+            self._bench.measure(
+                seconds=self.seconds.value, compile=self.compile.value, progress=bar.advance
+            )
+        self.load()
+        self._panel.refresh_output()

@@ -1,0 +1,97 @@
+"""Small pieces of HTML. Text is escaped unless it is `Html` already."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import html
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+MARKS = {"native": "✓", "rewritten": "↻", "torch": "▲"}
+
+
+class Html(str):
+    """Text that is safe to show as it is."""
+
+
+def join(*parts: object) -> Html:
+    """Parts may be text, `Html`, or lists and generators of them."""
+
+    def flat(part: object) -> str:
+        if isinstance(part, Html):
+            return part
+        if isinstance(part, Iterable) and not isinstance(part, str):
+            return "".join(map(flat, part))
+        return "" if part is None else html.escape(str(part))
+
+    return Html(flat(parts))
+
+
+def tag(name: str, *children: object, css: str = "", **attributes: str) -> Html:
+    """`css` names classes without their `nbtrt-` prefix."""
+    classes = {"class": " ".join(f"nbtrt-{word}" for word in css.split())} if css else {}
+    spelled = "".join(
+        f' {key}="{html.escape(text)}"' for key, text in (classes | attributes).items()
+    )
+    return Html(f"<{name}{spelled}>{join(*children)}</{name}>")
+
+
+div, span, code = (functools.partial(tag, name) for name in ("div", "span", "code"))
+
+
+@functools.cache
+def stylesheet() -> Html:
+    return Html(
+        f"<style>{Path(__file__).with_name('style.css').read_text(encoding='utf-8')}</style>"
+    )
+
+
+def standalone(body: Html, text: str) -> Html:
+    """For a saved notebook. A viewer that drops the stylesheet shows the text instead."""
+    root = Html(f'<div class="nbtrt tex2jax_ignore mathjax_ignore" hidden>{body}</div>')
+    return div(stylesheet(), tag("pre", text, css="fallback"), root)
+
+
+def status(name: str, label: str | None = None) -> Html:
+    return span(f"{MARKS[name]} {label or name}", css=f"status {name}")
+
+
+def heading(text: str) -> Html:
+    return div(text, css="heading")
+
+
+def note(text: str, kind: str = "notice") -> Html:
+    """`kind` is "notice", "error" or "done"."""
+    label, colour = {
+        "notice": ("Notice", "torch"),
+        "error": ("✗ Error", "bad"),
+        "done": ("✓ Done", "native"),
+    }[kind]
+    return div(tag("b", f"{label}: "), span(text), css=f"note {colour}")
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
+    body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
+    return tag("table", tag("tr", (tag("th", cell) for cell in header)), body, css="table")
+
+
+def histogram(bars: Sequence[tuple[float, str, str]]) -> Html:
+    """Each bar has a height, a status for its colour, and a tooltip."""
+    tallest = max((height for height, _, _ in bars), default=0) or 1
+    return span(
+        (
+            span(
+                css=colour,
+                title=tip,
+                style=f"height:{max(height / tallest, 0.08 * bool(height)):.0%}",
+            )
+            for height, colour, tip in bars
+        ),
+        css="histogram",
+    )
+
+
+def image(png: bytes, description: str) -> Html:
+    source = "data:image/png;base64," + base64.b64encode(png).decode()
+    return Html(f'<img class="nbtrt-plot" alt="{html.escape(description)}" src="{source}">')

@@ -1,0 +1,61 @@
+"""A progress bar, driven only through widget traits."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import ipywidgets as w
+from IPython import get_ipython
+from IPython.display import display
+
+from nbtrt.widgets.panel import close_tree, row, set_visible, view_of
+
+_STAGES = {
+    "capture": "Capturing the graph",
+    "translate": "Translating to ONNX",
+    "build": "Building with TensorRT",
+    "verify": "Checking against the original",
+}
+
+
+class ProgressBar:
+    def __init__(self) -> None:
+        self._bar, self._label = w.FloatProgress(max=1.0), w.Label()
+        self.widget = row(self._bar, self._label, display="none")
+        self._in_terminal = not hasattr(get_ipython(), "kernel") and sys.stderr.isatty()
+
+    def stage(self, name: str) -> None:
+        number = list(_STAGES).index(name) + 1
+        self.advance((number - 0.5) / len(_STAGES), f"{number}/{len(_STAGES)}  {_STAGES[name]}")
+
+    def advance(self, done: float, label: str) -> None:
+        self._bar.value, self._label.value = done, f"{label}…"
+        set_visible(self.widget, True)
+        if self._in_terminal:
+            print(f"\r\x1b[K{label}…", end="", file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[ProgressBar]:
+        try:
+            yield self
+        finally:
+            set_visible(self.widget, False)
+            if self._in_terminal:
+                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[ProgressBar]:
+    """A bar in the running cell that leaves nothing behind."""
+    bar = ProgressBar()
+    in_kernel = hasattr(get_ipython(), "kernel")
+    handle = display(view_of(bar.widget), raw=True, display_id=True) if in_kernel else None
+    try:
+        with bar.running():
+            yield bar
+    finally:
+        if handle is not None:
+            handle.update({}, raw=True)
+        close_tree(bar.widget)

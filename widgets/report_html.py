@@ -1,0 +1,251 @@
+"""A report as static HTML: the headline, and the coverage by op, by module and by segment."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nbtrt.report import STATUSES, OpRow, Report, SegmentRow, by_op
+from nbtrt.report_text import byte_size, percent, plural
+from nbtrt.widgets import markup
+from nbtrt.widgets.accuracy_html import accuracy_html
+from nbtrt.widgets.markup import Html, code, div, heading, join, span, tag
+
+# More than this would make the page slow; searching reaches the rest.
+_SITES, _BRANCHES, _SEGMENTS, _CROSSINGS = 25, 40, 60, 3
+_BEST_FIRST = STATUSES[::-1]
+
+
+def report_html(report: Report, name: str | None = None, more: Html | None = None) -> Html:
+    body = join(
+        headline(report, name),
+        overview(report),
+        heading("Ops"),
+        op_table(report.ops, report),
+        accuracy_html(report),
+        more,
+    )
+    return markup.standalone(body, repr(report))
+
+
+def headline(report: Report, name: str | None) -> Html:
+    accuracy = report.accuracy
+    verdict, colour = {
+        True: ("✓ Passed", "native"),
+        False: ("✗ Failed", "bad"),
+        None: ("? Unverified", "torch"),
+    }[accuracy.passed]
+    measured = f"largest error {accuracy.max_abs:.1e} in {plural(len(accuracy.checks), 'check')}"
+    cards = [
+        (
+            "Coverage",
+            f"{percent(report.coverage)} of ops",
+            f"{percent(report.flop_coverage)} of FLOPs in TensorRT",
+        ),
+        (
+            "Accuracy",
+            span(verdict, css=colour),
+            measured if accuracy.checks else "not compared with torch",
+        ),
+        (
+            plural(report.engine_count, "engine"),
+            f"{byte_size(report.plan_bytes)}, {report.precision}",
+            f"built by {report.builder}",
+        ),
+        ("Runs in", report.executor, f"on {report.hardware}"),
+    ]
+    title = (
+        [code(name), span(f"  is {report.model}, converted", css="dim")]
+        if name
+        else code(report.model)
+    )
+    return join(
+        div(title, css="title"),
+        div(
+            (
+                div(heading(a), div(b, css="figure"), div(c, css="dim"), css="card")
+                for a, b, c in cards
+            ),
+            css="cards",
+        ),
+        (
+            markup.note(text, "error" if text.startswith("NOTHING") else "notice")
+            for text in report.notices
+        ),
+    )
+
+
+def _bar(totals: Mapping[str, float]) -> Html:
+    whole = sum(totals.values())
+    return div(
+        (
+            span(css=s, title=s, style=f"flex:{totals[s] / whole:.4f}")
+            for s in _BEST_FIRST
+            if totals.get(s)
+        ),
+        css="bar",
+    )
+
+
+def overview(report: Report) -> Html:
+    counts, flops = report.counts(), report.counts(by_flops=True)
+    work = sum(flops.values())
+
+    def legend(labels: Mapping[str, str]) -> Html:
+        return span(
+            join(markup.status(s, f"{labels[s]} {s}"), "\u2003") for s in _BEST_FIRST if counts[s]
+        )
+
+    bars = div(
+        (span("By ops"), _bar(counts), legend({s: f"{n:,.0f}" for s, n in counts.items()})),
+        (
+            span("By FLOPs"),
+            _bar(flops),
+            legend({s: percent(n / (work or 1)) for s, n in flops.items()}),
+        ),
+        css="bars",
+    )
+    return join(
+        bars,
+        heading("Segments, in running order") if report.segments else None,
+        strip(report.segments),
+    )
+
+
+def _crossing(values: Sequence[str]) -> Html:
+    shown = [div(value) for value in values[:_CROSSINGS]]
+    more = div(f"and {len(values) - _CROSSINGS} more") if len(values) > _CROSSINGS else None
+    return div(shown, more, div("⟶"), css="cut", title="\n".join(values))
+
+
+def strip(segments: Sequence[SegmentRow]) -> Html:
+    pieces, engines = [], 0
+    for segment in segments[:_SEGMENTS]:
+        in_engine = segment.runs_in == "tensorrt"
+        label = (
+            markup.status("native", f"TensorRT engine {engines}")
+            if in_engine
+            else markup.status("torch")
+        )
+        detail = byte_size(segment.plan_bytes) if in_engine else segment.first.split()[0]
+        engines += in_engine
+        box = div(
+            label,
+            div(f"{plural(segment.ops, 'op')} · {detail}", css="dim"),
+            css=f"segment {'native' if in_engine else 'torch'}",
+            title=f"from {segment.first} to {segment.last}",
+        )
+        pieces += [_crossing(segment.inputs), box]
+    if len(segments) > _SEGMENTS:
+        pieces.append(div(f"and {len(segments) - _SEGMENTS} more", css="cut"))
+    elif segments:
+        pieces.append(_crossing(segments[-1].outputs))
+    return div(pieces, css="strip")
+
+
+def _site(row: OpRow) -> Html:
+    facts = (
+        ("Why", row.reason),
+        ("In its words", row.detail),
+        ("Float32", row.precision_note),
+        ("Try", row.cure),
+    )
+    place = [
+        code(row.module or "(top)"),
+        f" ×{row.count}" if row.count > 1 else "",
+        span(f"  at {row.source}" if row.source else "", css="dim"),
+    ]
+    return div(
+        div(place),
+        div(code(row.code), css="dim") if row.code else None,
+        (div(tag("b", f"{label}: "), text) for label, text in facts if text),
+        css="site",
+    )
+
+
+def op_table(rows: Iterable[OpRow], report: Report) -> Html:
+    work = sum(row.flops for row in report.ops) or 1
+    groups = by_op(rows)
+    lines = []
+    for index, sites in enumerate(groups):
+        first = sites[0]
+        summary = tag(
+            "summary",
+            code(first.op),
+            span(f"{sum(site.count for site in sites):,}", css="number"),
+            markup.status(first.status),
+            span(percent(sum(site.flops for site in sites) / work), css="number dim"),
+            span(first.reason),
+            css="row",
+        )
+        more = div(f"and {len(sites) - _SITES:,} more; search to find one", css="site dim")
+        opened = {"open": ""} if index == 0 and first.status == "torch" and len(sites) < 3 else {}
+        lines.append(
+            tag(
+                "details",
+                summary,
+                map(_site, sites[:_SITES]),
+                more if len(sites) > _SITES else None,
+                **opened,
+            )
+        )
+    header = div(
+        span("Op"),
+        span("Count", css="number"),
+        span("Status"),
+        span("FLOPs", css="number"),
+        span("Reason"),
+        css="row head",
+    )
+    return div(header, lines or div("No op matches.", css="site dim"), css="scroll")
+
+
+@dataclass
+class _Branch:
+    counts: Counter[str] = field(default_factory=Counter)
+    children: dict[str, _Branch] = field(default_factory=dict)
+
+
+def module_tree(rows: Iterable[OpRow], title: str) -> Html:
+    root = _Branch()
+    for row in rows:
+        branch = root
+        branch.counts[row.status] += row.count
+        for name in filter(None, row.module.split(".")):
+            branch = branch.children.setdefault(name, _Branch())
+            branch.counts[row.status] += row.count
+    return div(
+        _branch(title, root, True) if root.counts else div("No op matches.", css="site dim"),
+        css="scroll tree",
+    )
+
+
+def _branch(name: str, branch: _Branch, is_root: bool = False) -> Html:
+    total, blocked = branch.counts.total(), branch.counts["torch"]
+    cells = [
+        code(name),
+        span(plural(total, "op"), css="number dim"),
+        _bar(branch.counts),
+        markup.status("torch", f"{blocked:,} in torch")
+        if blocked
+        else markup.status("native", "all in TensorRT"),
+    ]
+    if not branch.children:
+        return div(cells, css="row")
+    children = list(branch.children.items())
+    if len(children) > _BRANCHES:
+        children.sort(key=lambda child: not child[1].counts["torch"])
+    more = (
+        div(f"and {len(children) - _BRANCHES:,} more", css="site dim")
+        if len(children) > _BRANCHES
+        else None
+    )
+    opened = {"open": ""} if is_root or 0 < blocked < total else {}
+    return tag(
+        "details",
+        tag("summary", cells, css="row"),
+        (_branch(*c) for c in children[:_BRANCHES]),
+        more,
+        **opened,
+    )

@@ -1,0 +1,105 @@
+"""The state behind a dashboard: the bound module, the edits not yet built, and earlier builds."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from nbtrt.benchmarking import benchmark
+from nbtrt.errors import OptionError
+from nbtrt.flags import format_flags
+from nbtrt.module import TRTModule, conversion_of, rebuild
+from nbtrt.report import Report
+from nbtrt.settings import Settings
+from nbtrt.shapes.space import resolve
+from nbtrt.shapes.spec import parse_profiles
+from nbtrt.timings import Timings
+from nbtrt.verify.profile import LayerError
+
+_BUILDS_KEPT = 20
+# Flags of the cell that made a module, such as `--calibration $loader`, which no setting records.
+_cell_flags: weakref.WeakKeyDictionary[TRTModule, list[str]] = weakref.WeakKeyDictionary()
+
+
+class Workbench:
+    """Holds the module weakly, so that `del model_trt` frees it while the dashboard is open."""
+
+    def __init__(
+        self,
+        name: str,
+        module: TRTModule,
+        namespace: dict[str, Any],
+        defaults: Settings | None = None,
+        bench_seconds: float = 5.0,
+    ) -> None:
+        self.name, self._namespace = name, namespace
+        self._defaults, self.bench_seconds = defaults or Settings(), bench_seconds
+        self._flags = _cell_flags.get(module, ["--name", name] * (name != "model_trt"))
+        self.history: list[Report] = []
+        source = conversion_of(module).source
+        self.seen = source and source.seen
+        self._follow(module)
+
+    def _follow(self, module: TRTModule) -> None:
+        converted = conversion_of(module)
+        self._module = weakref.ref(module)
+        self.report, self.settings, self.space = (
+            converted.report,
+            converted.settings,
+            converted.contract.space,
+        )
+        first = self.space.shapes_at(
+            {name: span.opt for name, span in self.space.profiles[0].items()}
+        )
+        self.example = converted.source.example.shapes if converted.source else first
+        self.history = [*self.history, self.report][-_BUILDS_KEPT:]
+        self.edits: dict[str, Any] = {}
+        self.timings: Timings | None = None
+        self.layer_errors: list[LayerError] | None = None
+
+    def remember_flags(self, words: list[str]) -> None:
+        self._flags = _cell_flags[self.module] = words
+
+    @property
+    def module(self) -> TRTModule:
+        """The module on show; or, if another panel has rebuilt it, what its variable now holds."""
+        module = self._module() or self._namespace.get(self.name)
+        if not isinstance(module, TRTModule):
+            raise OptionError(f"{self.name} has been deleted. Run its cell again.")
+        return module
+
+    def edit(self, option: str, value: Any) -> None:
+        built = list(self.report.shapes) if option == "shapes" else getattr(self.settings, option)
+        self.edits[option] = value
+        if value == built:
+            del self.edits[option]
+
+    def chosen(self, option: str) -> Any:
+        return self.edits.get(option, getattr(self.settings, option))
+
+    def magic_line(self) -> str:
+        """The line that gives this state, edits included, on Restart and Run All."""
+        shapes = self.edits.get("shapes", self.report.shapes)
+        space = resolve(parse_profiles(list(shapes)), self.example)
+        options = {key: value for key, value in self.edits.items() if key != "shapes"}
+        settings = replace(
+            self.settings, **options, resize_example=space.point_of(self.example) is None
+        )
+        return " ".join(
+            ["%%trtconvert", *self._flags, *format_flags(shapes, settings, self._defaults)]
+        )
+
+    def rebuild(self, progress: Callable[[str], None] | None = None) -> None:
+        """Build the edits. The variable changes only once that has succeeded."""
+        module = rebuild(self.module, self.edits, progress)
+        self._namespace[self.name] = module
+        self._follow(module)
+        self.remember_flags(self._flags)
+
+    def measure(self, **options: Any) -> None:
+        self.timings = benchmark({self.name: self.module}, **options)
+
+    def trace_error(self) -> None:
+        self.layer_errors = self.module.error_by_module()
