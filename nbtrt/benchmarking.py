@@ -260,7 +260,10 @@ def _segment_times(converted: Converted, call: Call, device: torch.device) -> di
         for run in grouped(body.steps):
             if not isinstance(run[0], EngineStep):
                 names = dict.fromkeys(op.site.op.removeprefix("aten.") for op in run if op.site)  # type: ignore[union-attr]
-                labels |= dict.fromkeys(run, f"torch {len(order)}: {', '.join(list(names)[:3])}")
+                labels |= dict.fromkeys(
+                    run,
+                    f"torch {sum('torch' in label for label in order)}: {', '.join(list(names)[:3])}",
+                )
             order.append(labels[getattr(run[0], "engine", run[0])])
 
     def lap(step: Any, *_: Any) -> Any:

@@ -14,7 +14,8 @@ def percent(share: float) -> str:
     """Never 100 % for less than all, nor 0 % for more than none."""
     if share in (0, 1):
         return f"{share:.0%}"
-    return f"{min(max(math.floor(share * 1000 + 1e-9), 1), 999) / 10:.1f}%"
+    tenths = min(math.floor(share * 1000 + 1e-9), 999)
+    return f"{tenths / 10:.1f}%" if tenths else "<0.1%"
 
 
 def byte_size(count: float) -> str:

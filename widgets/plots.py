@@ -38,11 +38,15 @@ def _plain(text: str) -> str:
     return text.replace("$", r"\$")  # or matplotlib reads it as mathematics
 
 
+def _tail(text: str, length: int) -> str:
+    return _plain(text if len(text) <= length else "…" + text[1 - length :])
+
+
 def _style(axes: Any, title: str, x: str, y: str = "") -> None:
     axes.set_title(_plain(title), loc="left", fontsize=10, fontweight="bold")
     axes.set_xlabel(_plain(x), fontsize=9)
     axes.set_ylabel(y, fontsize=9)
-    axes.tick_params(labelsize=8.5, length=2)
+    axes.tick_params(which="both", labelsize=8.5, length=2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color("#999")
     axes.grid(axis="y" if y else "x", alpha=0.25)
@@ -135,7 +139,7 @@ def _bars(title: str, times: dict[str, dict[str, float]], axes: Any) -> None:
             fontsize=8.5,
             padding=3,
         )
-    axes.set_yticks(range(len(rows)), [_plain(label[-36:]) for label, _ in rows])
+    axes.set_yticks(range(len(rows)), [_tail(label, 36) for label, _ in rows])
     axes.set_ylim(max(len(rows), 3) - 0.4, -0.6)
     axes.margins(x=0.15)
     _style(axes, title, "milliseconds")
@@ -197,7 +201,7 @@ def error_figure(errors: Sequence[LayerError], executor: str) -> Plot:
         axes.legend(frameon=False, fontsize=9)
     ticks = range(0, len(errors), len(errors) // 12 + 1)
     axes.set_xticks(
-        ticks, [_plain(errors[i].module[-22:] or "(top)") for i in ticks], rotation=25, ha="right"
+        ticks, [_tail(errors[i].module or "(top)", 26) for i in ticks], rotation=25, ha="right"
     )
     _style(axes, f"Error along the model, in {executor}", "", "relative error")
     return figure

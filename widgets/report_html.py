@@ -114,7 +114,9 @@ def overview(report: Report) -> Html:
 
 
 def _crossing(values: Sequence[str]) -> Html:
-    shown = [div(value) for value in values[:_CROSSINGS]]
+    shown = [
+        div(value.replace(": float", ": f").replace(", ", ",")) for value in values[:_CROSSINGS]
+    ]
     more = div(f"and {len(values) - _CROSSINGS} more") if len(values) > _CROSSINGS else None
     return div(shown, more, div("⟶"), css="cut", title="\n".join(values))
 
@@ -147,7 +149,7 @@ def strip(segments: Sequence[SegmentRow]) -> Html:
 def _site(row: OpRow) -> Html:
     facts = (
         ("Why", row.reason),
-        ("In its words", row.detail),
+        ("Detail", row.detail),
         ("Float32", row.precision_note),
         ("Try", row.cure),
     )

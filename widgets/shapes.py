@@ -18,7 +18,7 @@ from nbtrt.widgets.panel import Panel, row, set_visible
 from nbtrt.widgets.workbench import Workbench
 
 _WIDTHS = {
-    "axis": "170px",
+    "axis": "150px",
     "kind": "86px",
     "min": "66px",
     "opt": "66px",

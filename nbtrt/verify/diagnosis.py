@@ -23,7 +23,7 @@ from nbtrt.runtime.program import EngineStep, Program, Step
 from nbtrt.translate.assembly import ops_named_in
 from nbtrt.verify.compare import compare, compare_tensors
 from nbtrt.verify.reference import Sample
-from nbtrt.verify.tolerance import Tolerance
+from nbtrt.verify.tolerance import Tolerance, peak
 
 _STEPPED = frozenset(
     f"aten.{name}"
@@ -169,7 +169,7 @@ class Examiner:
                 pairs = [tuple(x.sort(op.argument("dim")).values for x in pair) for pair in pairs]  # type: ignore[misc]
         own = Tolerance(self.rounding.rtol, self.rounding.share * _OWN_SHARE, rms=self.rounding.rms)
         slack = _cancellation([values[name] for name in op.inputs])
-        gaps = (compare_tensors("its result", a, b, own, slack)[1] for a, b in pairs)
+        gaps = (_inner_gap(a, b, own, slack) for a, b in pairs)
         return next(filter(None, gaps), None)
 
     def _follow(self, replay: Replay) -> Diagnosis:
@@ -180,17 +180,14 @@ class Examiner:
 
         def after_op(op: Op, values: Values, sizes: dict[str, Any]) -> None:
             theirs = {name: replay.values[name] for name in op.results if name in replay.values}
-            differing = [
-                n for n, x in theirs.items() if compare_tensors(n, x, values[n], self.tolerance)[1]
-            ]
+            differing = [n for n, x in theirs.items() if _inner_gap(x, values[n], self.tolerance)]
             if not differing:
                 return
             slack = _cancellation([values[name] for name in op.inputs]) * (
                 self.tolerance.atol is None
             )
             cancels = not any(
-                compare_tensors(n, theirs[n], values[n], self.tolerance, slack)[1]
-                for n in differing
+                _inner_gap(theirs[n], values[n], self.tolerance, slack) for n in differing
             )
             is_stepped = op.site is not None and op.site.op in _STEPPED
             is_discrete = is_stepped or not all(values[n].is_floating_point() for n in op.results)
@@ -223,9 +220,7 @@ class Examiner:
         ]
         after = {name for op in self.graph.downstream(stepped) for name in op.results}
         shared = (real.values.keys() & open_.values.keys()) - after - self.graph.constants.keys()
-        return any(
-            compare_tensors(n, real.values[n], open_.values[n], self.tolerance)[1] for n in shared
-        )
+        return any(_inner_gap(real.values[n], open_.values[n], self.tolerance) for n in shared)
 
     def _fused_fault(self, real: Replay) -> Diagnosis:
         for step in (s for s in self.program.steps if isinstance(s, EngineStep)):
@@ -238,10 +233,7 @@ class Examiner:
             def gap(found: Values | None, truth: Values = truth) -> str | None:
                 if found is None:
                     return "it does not run"
-                gaps = (
-                    compare_tensors("its result", x, truth[n], self.tolerance)[1]
-                    for n, x in found.items()
-                )
+                gaps = (_inner_gap(x, truth[n], self.tolerance) for n, x in found.items())
                 return next(filter(None, gaps), None)
 
             if words := gap({name: real.values[name] for name in step.results}):
@@ -252,6 +244,12 @@ class Examiner:
 
 def _cancellation(inputs: Sequence[torch.Tensor]) -> float:
     """The error that float32 leaves where values of the inputs' size cancel."""
-    floats = [x.abs() for x in inputs if x.numel() and (x.is_floating_point() or x.is_complex())]
-    peak = max((float(x.where(x < 1e30, 0).max()) for x in floats), default=0.0)
-    return _CANCELLATION_ULPS * torch.finfo(torch.float32).eps * peak
+    return _CANCELLATION_ULPS * torch.finfo(torch.float32).eps * max(map(peak, inputs), default=0.0)
+
+
+def _inner_gap(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, slack: float = 0.0
+) -> str | None:
+    return compare_tensors(
+        "its result", actual, expected, tolerance, slack + tolerance.inner_slack(expected)
+    )[1]

@@ -61,7 +61,10 @@ def error_by_module(converted: Converted, source: Source) -> list[LayerError]:
 def _row(
     place: tuple[str, str, str], actual: torch.Tensor, expected: torch.Tensor, *limits: Tolerance
 ) -> LayerError | None:
-    found = [compare_tensors("", actual, expected, limit) for limit in limits]
+    found = [
+        compare_tensors("", actual, expected, limit, limit.inner_slack(expected))
+        for limit in limits
+    ]
     if found[0][0] is None or not expected.is_floating_point():
         return None
     a, b = (x.double().cpu().nan_to_num(0, 0, 0) for x in (actual, expected))

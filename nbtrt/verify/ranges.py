@@ -23,7 +23,7 @@ from nbtrt.runtime.interpreter import Values, run_graph, run_op
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point, Profile, Range, corner, counterexample, grid
 from nbtrt.shapes.sizes import Size, evaluate, evaluate_over, symbol, symbols_in
-from nbtrt.shapes.space import ShapeSpace
+from nbtrt.shapes.space import ShapeSpace, resolve
 from nbtrt.shapes.spec import AxisSpec, format_spec
 from nbtrt.structure import Layout
 from nbtrt.verify.compare import compare
@@ -70,8 +70,27 @@ class RangeCheck:
             return False
         return True
 
+    def _changed_fixed_axis(self, cause: str) -> ShapeError | None:
+        """For a spec that fixes an axis at another size than the example's."""
+        shapes = self.example.shapes
+        for name, axes in self.space.axes.items():
+            for index, size in enumerate(axes):
+                if isinstance(size, str) or size == shapes[name][index]:
+                    continue
+                changed = shapes | {name: (*shapes[name][:index], size, *shapes[name][index + 1 :])}
+                if not RangeCheck(self.module, self.example, resolve([], changed))._works({}):
+                    return ShapeError(
+                        f"The model does not run with axis {index} of {name} at {size}: {cause}\n"
+                        f"Set it back to {shapes[name][index]}, or change that line.",
+                        (name, index),
+                    )
+        return None
+
     def _narrower(self, point: Point, error: BaseException) -> ShapeError:
         space = self.space
+        cause = f"{line_of(error)} raises {type(error).__name__}: {first_line(error, 200)}"
+        if fixed := self._changed_fixed_axis(cause):
+            return fixed
         good = {
             axis: size
             for name, axes in space.axes.items()
@@ -80,7 +99,6 @@ class RangeCheck:
         }
         moved = [name for name in point if point[name] != good[name]]
         alone = next((n for n in moved if not self._works(good | {n: point[n]})), None)
-        cause = f"{line_of(error)} raises {type(error).__name__}: {first_line(error, 200)}"
         broken = [c for c in self.conditions if not evaluate(c.test, point)]
         tangled = next(
             (c for c in broken if c.test.op == "eq" and len(symbols_in(c.test)) > 1), None

@@ -22,6 +22,10 @@ class Tolerance:
     def absolute(self, expected: torch.Tensor) -> float:
         return self.share * typical_magnitude(expected) if self.atol is None else self.atol
 
+    def inner_slack(self, expected: torch.Tensor) -> float:
+        """More room for a value inside the model, where a few channels dwarf the typical one."""
+        return self.share * peak(expected) / 4 if self.atol is None else 0.0
+
 
 DEFAULTS = {
     "fp32": Tolerance(1e-3, 1e-4),
@@ -58,3 +62,11 @@ def typical_magnitude(tensor: torch.Tensor) -> float:
         if len(magnitudes) >= 64 or (len(magnitudes) and sample is flat):
             return float(magnitudes.kthvalue(len(magnitudes) - len(magnitudes) // 10).values)
     return 0.0
+
+
+def peak(tensor: torch.Tensor) -> float:
+    """The largest magnitude of a float tensor, mask values aside; 0 for any other tensor."""
+    if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    magnitudes = tensor.abs().float()
+    return float(magnitudes.where(magnitudes < 1e30, 0).max())

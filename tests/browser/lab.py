@@ -14,7 +14,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE = 120_000
+PATIENCE = 90_000
 expect.set_options(timeout=PATIENCE)
 
 
@@ -73,9 +73,12 @@ class Notebook:
         cell = self.cell(index)
         prompt = cell.locator(".jp-InputPrompt")
         before = prompt.inner_text()
-        cell.locator(".cm-content").click()
-        self.page.keyboard.press("Control+Enter")
-        expect(prompt).not_to_have_text(before)
+        for _ in range(20):  # JupyterLab drops the key while it is still connecting
+            cell.locator(".cm-content").click()
+            self.page.keyboard.press("Control+Enter")
+            with contextlib.suppress(AssertionError):
+                expect(prompt).not_to_have_text(before, timeout=3000)
+                break
         expect(prompt).not_to_contain_text("*")
         return cell.locator(".jp-OutputArea")
 
@@ -95,6 +98,6 @@ def notebook(folder, cells, theme="JupyterLab Light", scale=1):
         page = browser.new_page(viewport={"width": 1500, "height": 1700}, device_scale_factor=scale)
         page.set_default_timeout(PATIENCE)
         page.goto(address("trial.ipynb"))
-        expect(page.locator(".jp-Notebook-ExecutionIndicator")).to_have_attribute("data-status", "idle")
+        expect(page.locator("#jp-main-statusbar")).to_contain_text("| Idle")
         yield Notebook(page)
         browser.close()

@@ -1,0 +1,74 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from nbtrt.build import builder
+from nbtrt.build.machine import this_machine
+from nbtrt.build.preflight import choose_target
+from nbtrt.settings import Settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_worker():
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        pytest.MonkeyPatch.context() as patch,
+        builder.shared_worker(choose_target(this_machine(), Settings())),
+    ):
+        patch.setenv("NBTRT_CACHE_DIR", cache)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def own_worker():
+    """Each conversion starts and stops its own worker, as it does for users."""
+    token = builder._shared.set(None)
+    yield
+    builder._shared.reset(token)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBTRT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    import timm
+
+    return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+
+
+@pytest.fixture
+def shell(monkeypatch, tmp_path):
+    from tests.notebook_shell import Shell
+
+    monkeypatch.setenv("IPYTHONDIR", os.fspath(tmp_path / "ipython"))
+    with Shell() as made:
+        yield made

@@ -1,0 +1,95 @@
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch import nn
+
+import nbtrt
+from nbtrt.structure import tensors_in
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Pair(Function):
+    def forward(self, x, y):
+        return self.function(x, y)
+
+
+class Sandwich(nn.Module):
+    """Two layers that are worth an engine, around a function."""
+
+    def __init__(self, function=torch.relu):
+        super().__init__()
+        self.first, self.function, self.last = nn.Linear(4, 4), function, nn.Linear(4, 3)
+        self.eval()
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.warm, self.cold = Sandwich(), Sandwich()
+        self.eval()
+
+    def forward(self, x):
+        if x.mean().item() > 0:
+            return self.warm(x)
+        return self.cold(x) + 1
+
+
+@torch.library.custom_op("nbtrt_tests::twist", mutates_args=())
+def twist(x: torch.Tensor, amount: float = 2.0) -> torch.Tensor:
+    return x.sin() * amount
+
+
+twist.register_fake(lambda x, amount=2.0: torch.empty_like(x))
+
+
+def assert_same(fast, model, *args, rtol=1e-3, atol=1e-4, **kwargs):
+    with torch.no_grad():
+        expected = model(*args, **kwargs)
+    actual = fast(*args, **kwargs)
+    assert type(actual) is type(expected)
+    assert tensors_in(expected)
+    torch.testing.assert_close(
+        tensors_in(actual), tensors_in(expected), rtol=rtol, atol=atol, equal_nan=True
+    )
+
+
+def whole(model, *args, **options):
+    """Converted with no verification, which could hide a wrong rewrite behind a fallback."""
+    fast = nbtrt.convert(
+        model, args, verify=False, fallback=False, cache=False, tf32=False, **options
+    )
+    assert fast.report.coverage == 1
+    assert len(fast.engines) == 1
+    assert_same(fast, model, *args)
+    assert fast.engines[0].missing_kernel is None
+    return fast
+
+
+def rows(fast, status):
+    return [row for row in fast.report.ops if row.status == status]
+
+
+def python(code, cwd=None, env=None):
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=env,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

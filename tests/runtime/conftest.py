@@ -1,0 +1,47 @@
+import dataclasses
+
+import pytest
+import torch
+
+from nbtrt import conversion
+from nbtrt.build import flavours
+from nbtrt.build.builder import Builder
+from nbtrt.build.machine import Gpu, this_machine
+from nbtrt.build.preflight import choose_target
+from nbtrt.settings import Settings
+from nbtrt.storage import archive
+from tests.runtime.recording_cuda import RecordingCuda
+from tests.runtime.stand_in import TensorRT
+
+
+@pytest.fixture
+def stand_in(monkeypatch, empty_cache):
+    """Conversions take the GPU route, on CPU memory. Building stays real."""
+    preview = choose_target(this_machine(), Settings(runtime="onnxruntime"))
+    trt = TensorRT(RecordingCuda(monkeypatch))
+    trt.target = dataclasses.replace(preview, gpu=Gpu("Stand-in", (8, 9)), capabilities=("8.9",))
+    flavours.logger_of(flavours.load("rtx"))
+    build = Builder.build
+
+    def noting(self, blueprint, trial=False):
+        plan = build(self, blueprint, trial)
+        trt.blueprints[plan] = blueprint
+        return plan
+
+    def target(machine, settings, *_):
+        return preview if settings.runtime == "onnxruntime" else trt.target
+
+    monkeypatch.setattr(Builder, "build", noting)
+    monkeypatch.setattr(flavours, "load", lambda flavour: trt)
+    for module in (conversion, archive):
+        monkeypatch.setattr(module, "choose_target", target)
+    return trt
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def device(request):
+    """Where the tensors of a case that runs in TensorRT's executor live."""
+    if request.param == "real":
+        return torch.device("cuda", 0)
+    request.getfixturevalue("stand_in")
+    return torch.device("cpu")
