@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ def status(settings: Settings, names: Mapping[str, Any], machine: Machine | None
         choose_target(machine, settings, {torch.float32})
     except NbtrtError as error:
         problem = str(error)
+    gc.collect()  # so that a deleted module is not listed
     variables = {id(value): name for name, value in names.items() if not name.startswith("_")}
     alive = sorted(
         f"{variables.get(id(m), '(no variable)')}: {m.extra_repr()}" for m in live_modules()

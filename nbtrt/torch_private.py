@@ -7,6 +7,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -115,6 +116,23 @@ def symbol_name(size: Any) -> str:
 
 def shape_env_of(tensor: torch.Tensor) -> Any:
     return tensor.fake_mode.shape_env  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def traced_with(kernels: dict[Any, Any], window_count: Callable[..., Any]) -> Iterator[None]:
+    """While tracing, expand these composite ops, and count a pool's windows, in our own way."""
+    from torch import _meta_registrations
+
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(
+            mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", window_count)
+        )
+        for op, kernel in kernels.items():
+            patches.callback(op._dispatch_cache.clear)
+            patches.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
+            op._dispatch_cache.clear()
+        yield
 
 
 def watch_guards(shape_env: Any, notify: Callable[[Any], None]) -> None:

@@ -56,7 +56,7 @@ def source_files(*folders):
 
 
 def test_private_imports_stay_in_one_module():
-    pattern = re.compile(r"\b(torch|onnxscript)(\.\w+)*\._[a-z]")
+    pattern = re.compile(r"\b(torch|onnxscript)(\.\w+)*\._(?!check\()[a-z]")
     users = {
         path.name
         for path in source_files("nbtrt", "widgets", "magics")
@@ -73,3 +73,11 @@ def test_layers_import_only_downwards():
     assert importers("nbtrt", "IPython|ipywidgets|matplotlib|nbtrt.widgets|nbtrt.magics") == []
     assert importers("widgets", "nbtrt.magics") == []
     assert importers("magics", "nbtrt.widgets")
+
+
+def test_torch_is_patched_only_for_the_length_of_a_trace():
+    op = aten.max_pool1d.default
+    before = dict(op.py_kernels)
+    with private.traced_with({op: print}, print):
+        assert print in op.py_kernels.values()
+    assert op.py_kernels == before

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -17,6 +18,7 @@ from nbtrt.capture import recurrent
 from nbtrt.capture.folding import fold_constants
 from nbtrt.capture.in_place import functional
 from nbtrt.capture.lines import current_line, line_of
+from nbtrt.capture.pooling import area_resize_by_planes, general_shape_rules
 from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
 from nbtrt.capture.snapshot import run_model, scratch_copy
 from nbtrt.errors import CaptureError, first_line
@@ -36,7 +38,8 @@ class _TagLines(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         self.lines.append(current_line())
         with torch.fx.traceback.annotate({LINE_KEY: len(self.lines) - 1}):
-            return recurrent.substitute(func, args, kwargs or {})
+            resized = area_resize_by_planes(args, kwargs) if func is F.interpolate else None
+            return recurrent.substitute(func, args, kwargs or {}) if resized is None else resized
 
 
 class _Flat(nn.Module):
@@ -96,7 +99,7 @@ def capture(
     tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
     flat = _Flat(scratch_copy(module), call, space, trace)
     try:
-        with torch.no_grad(), torch_private.size_oblivious():
+        with torch.no_grad(), torch_private.size_oblivious(), general_shape_rules():
             program = torch.export.export(
                 flat,
                 tensors,

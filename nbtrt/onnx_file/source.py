@@ -105,6 +105,19 @@ def _signature(file: OnnxFile) -> inspect.Signature:
     return inspect.Signature([inspect.Parameter(name, kind) for name in file.arguments])
 
 
+def _is_well_formed(model: onnx.ModelProto) -> bool:
+    """Looser than ONNX's checker, which refuses files that TensorRT takes."""
+    graph = model.graph
+    values = (*graph.input, *graph.output, *graph.initializer)
+    made = [name for node in graph.node for name in node.output]
+    texts = [value.name for value in values] + made
+    texts += [text for node in graph.node for text in (node.name, node.op_type, node.domain)]
+    known = {"", *made, *(value.name for value in (*graph.input, *graph.initializer))}
+    wanted = [name for node in graph.node for name in node.input] + [v.name for v in graph.output]
+    is_text = all(isinstance(text, str) for text in texts)  # bytes, if it is not UTF-8
+    return bool(model.opset_import and graph.output) and is_text and known.issuperset(wanted)
+
+
 def _read(given: str | os.PathLike[str]) -> OnnxGraph:
     path = as_path(given)
     try:
@@ -113,7 +126,7 @@ def _read(given: str | os.PathLike[str]) -> OnnxGraph:
         raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except Exception:  # protobuf's errors differ between its implementations
         model = onnx.ModelProto()
-    if not (model.opset_import and model.graph.output):
+    if not _is_well_formed(model):
         raise FileError(
             f"{path} is not an ONNX model, or is cut short. Give a file from torch.onnx.export or "
             "another exporter; open a saved nbtrt module with nbtrt.load."

@@ -232,9 +232,10 @@ class WholeConversion:
             return
         self._drifts += 1
         start = found.drifting
-        before = [
-            op for op in self.graph.upstream([start] if start else []) if op in planner.fragments
-        ]
+        # Mending the ops before it moves the drift further on, so the last round takes them all.
+        is_last = self._drifts == _DRIFT_ROUNDS and self.settings.precision == "fp32"
+        suspects = self.graph.ops if is_last else self.graph.upstream([start] if start else [])
+        before = [op for op in suspects if op in planner.fragments]
         where = f"{start.site.op} at {start.site.line}" if start and start.site else "the output"
         may_mend = self.tolerance is self.rounding and self._drifts <= _DRIFT_ROUNDS
         low = [op for op in before if planner.runs_low(op) and op.name not in planner.pinned]

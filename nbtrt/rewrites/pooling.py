@@ -51,7 +51,11 @@ class Sliding:
         reach = dilation * (kernel - 1) + 1
         room = size + padding + self.end_padding - reach
         self.count = (room + (stride - 1) * ceil_mode) // stride + 1
-        if ceil_mode:  # a last window that would start in the padding is dropped
+        # A last window that would start in the padding is dropped.
+        self.may_drop = ceil_mode and (
+            not is_fixed(self.end_padding) or stride > reach - self.end_padding
+        )
+        if self.may_drop:
             self.count = torch.sym_min(self.count, (size + padding - 1) // stride + 1)
         self.overhang = (self.count - 1) * stride + reach - size - padding
 
@@ -110,7 +114,7 @@ def max_pool(
     op: Any, x: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> Tensor:
     axes = sliding_axes(x, _axes_of(op), kernel_size, stride, padding, dilation, ceil_mode)
-    may_drop_window = ceil_mode and any(a.stride > a.kernel - a.padding for a in axes)
+    may_drop_window = any(axis.may_drop for axis in axes)
     may_outgrow_input = ceil_mode and any(is_fixed(a.size) and a.size < a.kernel for a in axes)
     too_large = math.prod(axis.kernel for axis in axes) >= WINDOW_LIMIT
     if too_large or may_drop_window or may_outgrow_input or any(a.dilation > 1 for a in axes):

@@ -57,7 +57,7 @@ def long_topk(x: Tensor, k: Any, dim: int, arguments: Any, op: Any) -> Any:
 def kth_value(x: Tensor, k: Any, dim: int, keepdim: bool) -> tuple[Tensor, ...]:
     if x.dim() == 0:
         return tuple(x.sort())
-    parts = (part.narrow(dim, k - 1, 1) for part in x.sort(dim))
+    parts = (part.index_select(dim, torch.full((1,), k - 1)) for part in x.sort(dim))
     return tuple(part if keepdim else part.squeeze(dim) for part in parts)
 
 

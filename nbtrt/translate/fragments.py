@@ -64,10 +64,11 @@ def _attempt(translate: Callable[[], Fragment]) -> Fragment | Untranslatable:
     except MemoryError:
         raise
     except Exception as error:  # rewrites, decompositions and converters may raise anything
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        return Untranslatable(first_line(cause))
+        return Untranslatable(first_line(_root_cause(error)))
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
 class Translator:

@@ -155,13 +155,14 @@ def _is_complex(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _first_that_works(op: Any, ways: list[Callable[[], Any]]) -> Any:
-    failure: Exception | None = None
-    for way in ways:
-        try:
-            if (result := way()) is not NotImplemented:
-                return result
-        except (Declined, MemoryError):
-            raise
-        except Exception as error:  # a translation may fail in any way; the next may work
-            failure = failure or error
-    raise failure or NotImplementedError(f"ONNX has no counterpart of {op.overloadpacket}")
+    if not ways:
+        raise NotImplementedError(f"ONNX has no counterpart of {op.overloadpacket}")
+    try:
+        result = ways[0]()
+    except (Declined, MemoryError):
+        raise
+    except Exception:  # a translation may fail in any way; the next may work
+        with contextlib.suppress(Exception):
+            return _first_that_works(op, ways[1:])
+        raise
+    return _first_that_works(op, ways[1:]) if result is NotImplemented else result

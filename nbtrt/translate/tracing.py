@@ -10,6 +10,7 @@ import onnx
 import torch
 
 from nbtrt import torch_private
+from nbtrt.capture.pooling import general_shape_rules
 from nbtrt.graph import TensorType, transform, walk
 from nbtrt.rewrites import tools
 from nbtrt.shapes.ranges import Profile, bounds_over, corner, counterexample
@@ -36,7 +37,7 @@ class Tracing:
     def active(self) -> Iterator[None]:
         token = tools.BOUNDS.set(lambda size: bounds_over(self._size(size), self._profiles))
         try:
-            with self._world.active():
+            with self._world.active(), general_shape_rules():
                 yield
         finally:
             tools.BOUNDS.reset(token)

@@ -31,6 +31,7 @@ from nbtrt.verify.reference import Rejected, Sample, sample_at
 from nbtrt.verify.tolerance import Tolerance
 
 _LARGEST_TENSOR = 2**28
+_USUAL_STEPS = (2, 3, 4, 7, 8, 14, 16, 32, 64)
 _LOOKUPS = ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
 
 
@@ -148,8 +149,7 @@ class RangeCheck:
                 int(fine[0]), int(fine[0]), int(fine[-1]), int(steps[0]) if len(steps) else 1
             )
         else:
-            edge = _last_working(good[name], bad, lambda size: self._works(good | {name: size}))
-            span = Range(whole.min, edge, edge) if bad > edge else Range(edge, edge, whole.max)
+            span = _probed(whole, bad, lambda size: self._works(good | {name: size}))
         return replace(span, opt=span.nearest(asked.opt))
 
     def of_graph(self, graph: Graph, layout: Layout, device: Any, tolerance: Tolerance) -> Findings:
@@ -197,6 +197,19 @@ class RangeCheck:
             )
         findings.witnesses.append(sample.point)
         findings.unstable |= {op: f"with {sizes}, {what}" for op, what in unstable.items()}
+
+
+def _probed(whole: Range, bad: int, works: Callable[[int], bool]) -> Range:
+    """With no condition to read the allowed sizes from, try some. `whole.opt` is known to work."""
+    good = whole.opt
+    if works(good + 1) or works(good - 1):
+        edge = _last_working(good, bad, works)
+        return Range(whole.min, edge, edge) if bad > edge else Range(edge, edge, whole.max)
+    step = next((step for step in _USUAL_STEPS if works(good + step)), None)
+    if step is None:
+        return Range.fixed(good)
+    low, high = whole.min + (good - whole.min) % step, whole.max - (whole.max - good) % step
+    return Range(low, good, high, step)
 
 
 def _last_working(good: int, bad: int, works: Callable[[int], bool]) -> int:

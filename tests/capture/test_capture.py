@@ -106,7 +106,7 @@ class Remembering(nn.Module):
 def test_state_carries_over(how, is_whole):
     model = nn.Sequential(Remembering(how)).eval()
     fast = nbtrt.convert(model, torch.randn(2, 4), verify=False)
-    assert (fast.report.coverage == 1) == is_whole
+    assert ("plain attributes" not in fast.report.notices[0]) == is_whole
     assert fast.engines
     for _ in range(6):
         assert_same(fast, model, torch.randn(2, 4))

@@ -62,7 +62,7 @@ def test_a_range_that_is_not_self_consistent(disabled):
 
 def test_lack_of_memory_is_no_ops_fault():
     with pytest.raises(nbtrt.NbtrtError, match="ran out of memory"):
-        nbtrt.convert(Function(lambda x: (x @ x) @ x), torch.randn(1024, 1024), workspace=2**20)
+        nbtrt.convert(nn.Linear(512, 512).eval(), torch.randn(512, 512), workspace=2**20)
 
 
 def test_a_machine_on_which_everything_crashes_is_no_ops_fault(monkeypatch):

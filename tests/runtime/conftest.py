@@ -29,7 +29,8 @@ def stand_in(monkeypatch, empty_cache):
         return plan
 
     def target(machine, settings, *_):
-        return preview if settings.runtime == "onnxruntime" else trt.target
+        is_preview = settings.runtime == "onnxruntime"
+        return choose_target(machine, settings) if is_preview else trt.target
 
     monkeypatch.setattr(Builder, "build", noting)
     monkeypatch.setattr(flavours, "load", lambda flavour: trt)

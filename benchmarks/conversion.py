@@ -1,0 +1,110 @@
+"""How long a conversion takes beside the plain route: python -m benchmarks.conversion [ROUNDS]
+
+Every round times each route once, so that drift meets them alike; the figures are medians.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import nbtrt
+from benchmarks.plain import WORKLOADS, Workload, plain
+from nbtrt.api import convert_calls
+from nbtrt.module import conversion_of
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    gc.collect()
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def convert(work: Workload, **options: Any) -> nbtrt.TRTModule:
+    return nbtrt.convert(work.model, (), work.inputs, shapes=work.shapes, **options)
+
+
+def needed_by_verification(work: Workload, fast: nbtrt.TRTModule) -> None:
+    """Start the executor, then run both sides at each shape that was checked."""
+    twin = conversion_of(fast).twin(lambda engine: engine.twin())
+    for shapes in fast.report.accuracy.shapes:
+        inputs = {name: work.inputs[name].new_ones(shape) for name, shape in shapes.items()}
+        with torch.no_grad():
+            work.model(**inputs), twin(**inputs)
+
+
+def in_a_new_process(name: str, route: str) -> float:
+    call = {"plain": "plain(work)", "nbtrt": "convert(work)"}[route]
+    code = (
+        f"from benchmarks.conversion import *; work = WORKLOADS[{name!r}](); "
+        f"print(seconds(lambda: {call}))"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
+
+
+def one_round(name: str, work: Workload) -> dict[str, float]:
+    made: list[nbtrt.TRTModule] = []
+    times = {"plain": seconds(lambda: plain(work))}
+    nbtrt.clear_cache()
+    times["first"] = seconds(lambda: made.append(convert(work, verify=False)))
+    times["with_shapes"] = seconds(lambda: made[0].with_shapes(work.other_shapes))
+    nbtrt.clear_cache()
+    stages: dict[str, float] = {}
+    options = {"shapes": work.shapes}
+    made.append(
+        convert_calls(
+            work.model,
+            [((), work.inputs)],
+            options,
+            lambda s: stages.update({s: time.perf_counter()}),
+        )
+    )
+    # From the start of the stage to the end of the conversion, the report included.
+    times["verification"] = time.perf_counter() - stages["verify"]
+    times["needed"] = seconds(lambda: needed_by_verification(work, made[1]))
+    made.clear()
+    times["again"] = seconds(lambda: convert(work))
+    times["restart"] = in_a_new_process(name, "nbtrt")
+    times["plain restart"] = in_a_new_process(name, "plain")
+    return times
+
+
+ROWS = [
+    ("first conversion, verify=False", "first", "plain", 0.9),
+    ("what verification adds", "verification", "needed", 1.2),
+    ("with_shapes, verify=False", "with_shapes", "plain", 0.35),
+    ("the unchanged cell again", "again", "plain", 0.3),
+    ("the same in a new process", "restart", "plain restart", 0.3),
+]
+
+
+def main(rounds: int) -> None:
+    for name, make in WORKLOADS.items():
+        work, times = make(), defaultdict(list)
+        plain(work), convert(work, verify=False)  # imports are paid for once, by neither
+        for _ in range(rounds):
+            for key, value in one_round(name, work).items():
+                times[key].append(value)
+        for label, ours, theirs, target in ROWS:
+            a, b = statistics.median(times[ours]), statistics.median(times[theirs])
+            print(
+                f"{name:9} {label:32} {a:5.2f} s / {b:5.2f} s = {a / b:.2f}  (target {target})",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["NBTRT_CACHE_DIR"] = cache
+        main(int(sys.argv[1]) if len(sys.argv) > 1 else 3)

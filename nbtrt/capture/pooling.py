@@ -1,0 +1,60 @@
+"""Shape rules for pooling that hold at every size, to stand in for torch's while tracing.
+
+torch's 1-D pools fix their length, and its rule for ceil_mode branches on the example's size.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from nbtrt import torch_private
+from nbtrt.rewrites.pooling import Sliding
+from nbtrt.rewrites.tools import per_axis
+
+aten = torch.ops.aten
+
+
+def _window_count(
+    size: Any, kernel: int, before: int, after: int, stride: int, dilation: int, ceil_mode: bool
+) -> Any:
+    return Sliding(size, kernel, stride, before, dilation, ceil_mode, after).count
+
+
+def _max_pool(
+    x: torch.Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> torch.Tensor:
+    options = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
+    return aten.max_pool2d(x.unsqueeze(-2), *options, ceil_mode).squeeze(-2)
+
+
+def _adaptive_average(x: torch.Tensor, size: Any) -> torch.Tensor:
+    return aten._adaptive_avg_pool2d(x.unsqueeze(-2), [1, *size]).squeeze(-2)
+
+
+def general_shape_rules() -> contextlib.AbstractContextManager[None]:
+    kernels = {
+        aten.max_pool1d.default: _max_pool,
+        aten.adaptive_avg_pool1d.default: _adaptive_average,
+    }
+    return torch_private.traced_with(kernels, _window_count)
+
+
+def area_resize_by_planes(args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """`interpolate(mode="area")` on sequences, whose 1-D op would fix the output's length."""
+    if kwargs.get("mode") != "area" or args[0].dim() != 3:
+        return None
+    lifted = {
+        name: [unit, *per_axis(kwargs[name], 1)]
+        for name, unit in (("size", 1), ("scale_factor", 1.0))
+        if kwargs.get(name) is not None
+    }
+    return F.interpolate(args[0].unsqueeze(-2), **kwargs | lifted).squeeze(-2)

@@ -1,0 +1,255 @@
+import contextlib
+import copy
+import dataclasses
+import hashlib
+import io
+import json
+import pickle
+import shlex
+import zipfile
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import nbtrt
+from nbtrt.storage.container import Writer
+from tests.cases import CASES
+from tests.helpers import Function, Router, Sandwich, assert_same, python, twist
+
+X = torch.randn(2, 4)
+MODEL = Sandwich(lambda x: x.erfinv().nan_to_num(0, 0, 0))
+
+
+@dataclasses.dataclass
+class Answer:
+    value: torch.Tensor
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "a module.nbtrt"
+    nbtrt.convert(MODEL, X, shapes={"x": "1:8,4"}, tf32=False).save(path)
+    return path
+
+
+def edited(path, change):
+    """The file with its manifest and header changed, and checksums to match."""
+    with zipfile.ZipFile(path) as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    manifest, header = json.loads(members["manifest.json"]), json.loads(members.pop("format.json"))
+    change(manifest, header, members)
+    members["manifest.json"] = json.dumps(manifest).encode()
+    header["sha256"] = {name: hashlib.sha256(data).hexdigest() for name, data in members.items()}
+    with zipfile.ZipFile(result := path.with_name("edited"), "w") as target:
+        for name, data in (members | {"format.json": json.dumps(header)}).items():
+            target.writestr(name, data)
+    return result
+
+
+@pytest.mark.filterwarnings("ignore:The plans were built")
+def test_a_file_of_format_1_always_opens():
+    loaded = nbtrt.load(Path(__file__).with_name("format_1.nbtrt"))
+    x = torch.tensor([[0.1, -0.2], [0.3, 0.4], [0.0, 0.2]])
+    weight = torch.tensor([[1.0, 0.5], [-1.0, 0.25]])
+    for calls in (1, 2):
+        result = loaded(x, scale=2)
+        torch.testing.assert_close(
+            result["y"], (x @ weight.T).erfinv() * 2 + calls, rtol=1e-2, atol=1e-2
+        )
+    assert (loaded.report.engine_count, loaded.label) == (1, "format 1")
+
+
+def test_a_new_process_needs_no_model_and_is_told_what_is_missing(saved, tmp_path):
+    nbtrt.convert(Sandwich(twist), X).save(tmp_path / "op")
+    nbtrt.convert(Function(lambda x: Answer(x @ x.t())), X).save(tmp_path / "class")
+    printed = python(
+        f"""
+        import sys, torch, nbtrt
+        print(nbtrt.load({str(saved)!r})(torch.ones(3, 4)).tolist())
+        for name in ("op", "class"):
+            try:
+                nbtrt.load(name)
+            except nbtrt.NbtrtError as error:
+                print(error)
+        assert "tests" not in sys.modules
+        """,
+        cwd=tmp_path,
+    ).splitlines()
+    torch.testing.assert_close(torch.tensor(json.loads(printed[0])), MODEL(torch.ones(3, 4)))
+    assert "nbtrt_tests::twist" in printed[1]
+    assert "Answer. Run `import tests.storage.test_archive`" in printed[2]
+    assert type(nbtrt.load(tmp_path / "class")(X)) is Answer
+
+
+def test_the_report_and_the_guards_come_back(saved):
+    loaded = nbtrt.load(saved)
+    assert (loaded.report.accuracy.passed, loaded.report.shapes) == (True, ({"x": "1:2:8,4"},))
+    assert loaded.report.ops[0].op == "aten.erfinv"
+    with pytest.raises(nbtrt.NbtrtError, match="1 to 8"):
+        loaded(torch.ones(9, 4))
+    with pytest.raises(nbtrt.NbtrtError, match="original model"):
+        loaded.with_shapes({"x": "1:9,4"})
+
+
+def test_plans_from_another_tensorrt_are_rebuilt(saved):
+    def age(manifest, header, members):
+        manifest["built_for"]["version"] = "1.0.0"
+        members["engines/0.plan"] = b"an old plan"
+
+    with pytest.warns(UserWarning, match="rtx 1.0.0.*2 engine"):
+        loaded = nbtrt.load(edited(saved, age))
+    assert len(loaded.engines[0].plan) > 1000
+    assert_same(loaded, MODEL, X)
+
+
+def test_kept_python_needs_the_module_but_not_its_weights(tmp_path):
+    model = Router()
+    nbtrt.convert(model, torch.rand(2, 4), torch_modules="cold").save(tmp_path / "m")
+    with pytest.raises(nbtrt.NbtrtError, match=r"tests\.helpers\.Router.*module=model"):
+        nbtrt.load(tmp_path / "m")
+    with pytest.raises(nbtrt.NbtrtError, match="differs in"):
+        nbtrt.load(tmp_path / "m", Sandwich())
+    loaded = nbtrt.load(tmp_path / "m", Router())
+    assert_same(loaded, model, torch.rand(2, 4))
+    assert_same(loaded, model, -torch.rand(2, 4))
+
+
+def test_state_dict_as_a_submodule():
+    model = nn.Sequential(nbtrt.convert(MODEL, X), nn.Linear(3, 2))
+    torch.save(model.state_dict(), file := io.BytesIO())
+    other = nn.Sequential(nbtrt.TRTModule(), nn.Linear(3, 2))
+    with pytest.raises(nbtrt.NbtrtError, match="empty"):
+        other(X)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_same(other, model, X)
+    with pytest.raises(RuntimeError, match="archive"):
+        nbtrt.TRTModule().load_state_dict(MODEL.state_dict())
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))]
+)
+def test_copies_have_their_own_state(duplicate):
+    case = CASES["buffer_updated_and_returned"]()
+    fast = nbtrt.convert(case.module, case.args)
+    fast(X)
+    twin = duplicate(fast)
+    second = fast(X)
+    fast.close()
+    torch.testing.assert_close(twin(X), second)
+
+
+def test_a_failed_save_keeps_the_earlier_file(saved, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "m").write_text("earlier")
+    monkeypatch.setattr(Writer, "finish", full)
+    with pytest.raises(nbtrt.NbtrtError, match="No space"):
+        nbtrt.load(saved).save(tmp_path / "m")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m", "earlier")]
+
+
+def test_files_that_are_not_ours(saved, tmp_path):
+    torch.save({"a": X}, tmp_path / "torch")
+    (tmp_path / "text").write_text("hello")
+    (tmp_path / "cut").write_bytes(saved.read_bytes()[:-200])
+    newer = edited(saved, lambda manifest, header, members: header.update(version=2))
+    expected = {
+        "torch": "not a module",
+        "text": "not a module",
+        "cut": "cut short",
+        "none": "Cannot read",
+        "": "Cannot read",
+        newer: "newer nbtrt",
+    }
+    for name, message in expected.items():
+        with pytest.raises(nbtrt.NbtrtError, match=message):
+            nbtrt.load(tmp_path / name)
+
+
+def torch_step(manifest):
+    return next(step for step in manifest["module"]["program"]["steps"] if "target" in step)
+
+
+def pointing_outside(manifest, header, members):
+    model = onnx.load_from_string(members["engines/0.onnx"])
+    model.graph.initializer[0].data_location = onnx.TensorProto.EXTERNAL
+    model.graph.initializer[0].external_data.add(key="location", value="other-file")
+    members["engines/0.onnx"] = model.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest, *_: torch_step(manifest).update(target={"op": "aten.from_file.default"}),
+        lambda manifest, *_: torch_step(manifest).update(args={"torch": "load"}),
+        lambda manifest, *_: manifest["module"]["program"].update(
+            layout={"layout": [{"class": ["subprocess", "Popen"]}]}
+        ),
+        lambda manifest, *_: manifest["module"].update(
+            profiles=manifest["module"]["profiles"] * 33
+        ),
+        pointing_outside,
+    ],
+)
+def test_a_file_cannot_reach_outside_itself(saved, change):
+    with pytest.raises(nbtrt.NbtrtError, match="damaged"):
+        nbtrt.load(edited(saved, change))
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_any_damage_gives_the_right_result_or_our_error(saved, data):
+    content = bytearray(saved.read_bytes())
+    place = data.draw(
+        st.integers(0, len(content) - 1) | st.integers(len(content) - 1500, len(content) - 1)
+    )
+    content[place] ^= data.draw(st.integers(1, 255))
+    saved.with_name("damaged").write_bytes(content)
+    with contextlib.suppress(nbtrt.NbtrtError):
+        assert_same(nbtrt.load(saved.with_name("damaged")), MODEL, X)
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_any_manifest_gives_a_module_or_our_error(saved, data):
+    def mangle(manifest, *_):
+        at = manifest
+        while True:
+            key = data.draw(st.sampled_from(list(at) if isinstance(at, dict) else range(len(at))))
+            if not (isinstance(at[key], dict | list) and at[key] and data.draw(st.integers(0, 4))):
+                at[key] = data.draw(st.sampled_from([None, -1, "text", [], {}, {"a": 1}, 1.5]))
+                return
+            at = at[key]
+
+    with contextlib.suppress(nbtrt.NbtrtError), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("warnings.warn", lambda *_, **__: None)
+        assert isinstance(nbtrt.load(edited(saved, mangle)), nbtrt.TRTModule)
+
+
+def test_export(tmp_path):
+    model = Sandwich()
+    fast = nbtrt.convert(model, X, shapes=[{"x": "1:4,4"}, {"x": "8:16:32,4"}], tf32=False)
+    folder = fast.export(tmp_path / "a folder")
+    (engine,) = json.loads((folder / "model.json").read_text())["engines"]
+    assert (folder / engine["plan"]).read_bytes() == fast.engines[0].plan
+    assert engine["inputs"] == [{"name": "x", "dtype": "float32", "shape": [-1, 4]}]
+    assert engine["profiles"][1] == {"x": {"min": [8, 4], "opt": [16, 4], "max": [32, 4]}}
+    (result,) = onnxruntime.InferenceSession(folder / engine["onnx"]).run(
+        ["output"], {"x": X.numpy()}
+    )
+    torch.testing.assert_close(torch.from_numpy(result), model(X))
+    shape_flags = [
+        word for word in shlex.split(engine["trtexec"]) if "Shapes" in word or "profile" in word
+    ]
+    assert fast.with_shapes(" ".join(shape_flags)).report.shapes == fast.report.shapes
+    assert "--noTF32" in (folder / "trtexec.sh").read_text()
+    with pytest.warns(UserWarning, match="runs in torch"):
+        nbtrt.convert(MODEL, X).export(tmp_path / "split")
