@@ -144,8 +144,8 @@ def run(name: str) -> str:
             total += wanted.numel()
     report = fast.report
     return (
-        f"{name:30} {f'{wrong} of {total} WRONG' if wrong else 'right'}  ops {report.coverage:.1%}  "
-        f"FLOPs {report.flop_coverage:.1%}  engines {report.engine_count}  "
+        f"{name:30} {f'{wrong} of {total} WRONG' if wrong else 'right'}  ops "
+        f"{report.coverage:.1%}  FLOPs {report.flop_coverage:.1%}  engines {report.engine_count}  "
         f"visible {visible / total:.0%}  {seconds:.0f} s"
     )
 

@@ -37,7 +37,8 @@ def main() -> None:
         nbtrt.analyze(resnet50, x, precision=p, cache=False).plan_bytes for p in ("fp32", "fp16")
     )
     print(
-        f"ResNet-50's plan: fp16 {half / 1e6:.1f} MB, fp32 {full / 1e6:.1f} MB, ratio {half / full:.3f}"
+        f"ResNet-50's plan: fp16 {half / 1e6:.1f} MB, fp32 {full / 1e6:.1f} MB, ratio "
+        f"{half / full:.3f}"
     )
 
 

@@ -76,7 +76,10 @@ def unsupported_ops() -> str:
         times.append(
             timed(lambda m=model: nbtrt.convert(m, x, shapes={"x": "1:4,3,224,224"}, cache=False))
         )  # type: ignore[misc]
-    return f"ResNet-50 with 10 unsupported ops {times[1]:.1f} s, without {times[0]:.1f} s: {times[1] / times[0]:.2f} (target 3)"
+    return (
+        f"ResNet-50 with 10 unsupported ops {times[1]:.1f} s, without {times[0]:.1f} s: "
+        f"{times[1] / times[0]:.2f} (target 3)"
+    )
 
 
 def chain(ops: int) -> nn.Module:
@@ -109,7 +112,10 @@ def memory() -> str:
     model, weights = _large(2048, 25)
     with peak_memory() as peak:
         nbtrt.convert(model, torch.randn(2, 8, 2048), shapes={"input": "1:4,8,2048"}, cache=False)
-    return f"{weights / 1e6:.0f} MB of weights add {peak[0] / 1e6:.0f} MB at the peak: {peak[0] / weights:.1f} (target 6)"
+    return (
+        f"{weights / 1e6:.0f} MB of weights add {peak[0] / 1e6:.0f} MB at the peak: "
+        f"{peak[0] / weights:.1f} (target 6)"
+    )
 
 
 def over_2gb() -> str:
@@ -126,14 +132,16 @@ def over_2gb() -> str:
             )
     return (
         f"{weights / 1e9:.1f} GB of weights convert, save, load and agree in "
-        f"{time.perf_counter() - started:.0f} s, at a peak of {peak[0] / weights:.1f} times the weights"
+        f"{time.perf_counter() - started:.0f} s, at a peak of {peak[0] / weights:.1f} times the "
+        "weights"
     )
 
 
 def load_ext() -> str:
     code = (
-        "import time, IPython; shell = IPython.InteractiveShell.instance(); t = time.perf_counter(); "
-        "shell.run_line_magic('load_ext', 'nbtrt'); print(time.perf_counter() - t)"
+        "import time, IPython; shell = IPython.InteractiveShell.instance(); t = "
+        "time.perf_counter(); shell.run_line_magic('load_ext', 'nbtrt'); "
+        "print(time.perf_counter() - t)"
     )
     times = [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5)]
     return f"%load_ext nbtrt {statistics.median(times):.3f} s (target 0.2)"

@@ -128,8 +128,9 @@ class Actions:
         if cell is not None:
             if rest:
                 raise OptionError(
-                    f"Unexpected {rest[0].raw.strip()} after %%trtconvert. The call goes in the cell's body, "
-                    "a spec with spaces needs quotes or brackets, and --name sets the variable."
+                    f"Unexpected {rest[0].raw.strip()} after %%trtconvert. The call goes in the "
+                    "cell's body, a spec with spaces needs quotes or brackets, and --name sets "
+                    "the variable."
                 )
             return run_body(self._shell, cell, 2, None)
         if not rest:

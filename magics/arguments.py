@@ -25,7 +25,7 @@ class Arguments:
 
 
 def spellings(flags: Sequence[Flag]) -> list[str]:
-    """Each flag as one would write it: a switch that is on by default, in the form that turns it off."""
+    """Each flag as one would write it: a switch that is on by default gets its --no- form."""
     return [f.opposite if getattr(Settings, f.key, None) is True else f.spelling for f in flags]
 
 
@@ -151,8 +151,8 @@ class _Parser:
         name = str(self._value(flag))
         if not self._words or _is_flag(self._words[0]):
             raise OptionError(
-                f"--shape needs an input's name and then its spec, as in --shape x 1:8:32,3,224,224; "
-                f"got only {name}."
+                "--shape needs an input's name and then its spec, as in --shape x "
+                f"1:8:32,3,224,224; got only {name}."
             )
         spec = _literal(self._value(flag))
         if name in self._profiles[-1]:

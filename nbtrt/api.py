@@ -147,7 +147,8 @@ def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> Source:
     source = Source(snapshot(module), [copies[id(call)] for call in calls])
     if any(part.training for part in module.modules()):
         source.notices.append(
-            "The module is in training mode. It was converted as in eval mode, and is itself unchanged."
+            "The module is in training mode. It was converted as in eval mode, and is itself "
+            "unchanged."
         )
     return source
 

@@ -50,7 +50,7 @@ def benchmark(
 
     They are timed on `args` and `kwargs`, by default the example at opt, and along each ranged
     axis in `axes` (names, or "x:0"; by default all, and `()` for none). `compile` adds
-    `torch.compile`, and `baselines` any other callables. `seconds` is the budget for the timed runs.
+    `torch.compile`, and `baselines` any other callables. `seconds` is the time budget.
     """
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < 1e6:
         raise OptionError(f"seconds must be a positive number; got {seconds!r}.")
@@ -80,7 +80,8 @@ def _named(modules: tuple[Any, ...]) -> dict[str, Converted]:
         )
     if not named or not all(isinstance(module, TRTModule) for module in named.values()):
         raise OptionError(
-            "benchmark takes modules from nbtrt.convert. Pass inputs as args=, and other models as baselines=."
+            "benchmark takes modules from nbtrt.convert. Pass inputs as args=, and other models "
+            "as baselines=."
         )
     return {name: conversion_of(module) for name, module in named.items()}
 
@@ -126,7 +127,8 @@ class _Bench:
         for name in wanted:
             if name not in known:
                 raise OptionError(
-                    f"{name} is not a ranged axis.{did_you_mean(str(name), known)} Ranged: {', '.join(known) or 'none'}."
+                    f"{name} is not a ranged axis.{did_you_mean(str(name), known)} Ranged: "
+                    f"{', '.join(known) or 'none'}."
                 )
         return list(dict.fromkeys(known[name] for name in wanted))
 
@@ -217,7 +219,8 @@ class _Bench:
                 done += 1
                 if time.perf_counter() > deadline and len(measured) > 1:
                     self.notes.append(
-                        f"Time ran out before {space.describe(axis)} reached {size}; raise seconds=."
+                        f"Time ran out before {space.describe(axis)} reached {size}; raise "
+                        "seconds=."
                     )
                     break
                 measured[size] = self._measure(
@@ -262,7 +265,8 @@ def _segment_times(converted: Converted, call: Call, device: torch.device) -> di
                 names = dict.fromkeys(op.site.op.removeprefix("aten.") for op in run if op.site)  # type: ignore[union-attr]
                 labels |= dict.fromkeys(
                     run,
-                    f"torch {sum('torch' in label for label in order)}: {', '.join(list(names)[:3])}",
+                    f"torch {sum('torch' in label for label in order)}: "
+                    f"{', '.join(list(names)[:3])}",
                 )
             order.append(labels[getattr(run[0], "engine", run[0])])
 

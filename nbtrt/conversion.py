@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,7 +32,6 @@ NOTHING_CONVERTED = (
     "NOTHING RUNS IN TENSORRT: the module has no engine, and will be no faster than torch."
 )
 _LOG_LINES = 2000
-_WORTH_COLLECTING = 2**25
 
 
 def space_for(source: Source, shapes: Any) -> ShapeSpace:
@@ -81,8 +79,6 @@ def run_conversion(
         seconds=time.perf_counter() - started,
     )
     converted.source = source.parked()
-    if converted.report.plan_bytes > _WORTH_COLLECTING:
-        gc.collect()  # torch.export leaves cycles that hold the weights, and these very frames
     return converted
 
 

@@ -12,7 +12,7 @@ from nbtrt.settings import Settings
 
 @dataclass(frozen=True)
 class Flag:
-    """`kind` is "switch", "text", "number", "bytes", "list", "object", or one of the shape kinds."""
+    """`kind` is "switch", "text", "number", "bytes", "list", "object", or a kind of shape."""
 
     key: str
     kind: str

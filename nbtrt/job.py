@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class Job:
         self.progress(name)
         with chatter.collect(self.log):
             yield
+        gc.collect(0)
 
     def make_engine(self, blueprint: Blueprint, trial: bool = False) -> Engine | Fault:
         """Build, and on a GPU create the context: RTX compiles then, and may still refuse."""
@@ -57,6 +59,22 @@ class Job:
 
 
 @contextlib.contextmanager
+def _collecting_only_our_garbage() -> Iterator[None]:
+    """torch.export leaves cycles that hold the weights, and even the frames that called it.
+
+    With the collector paused they stay young, so they can be freed without a scan of the kernel.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+        gc.collect(1)
+
+
+@contextlib.contextmanager
 def start_job(
     settings: Settings, target: Target, progress: Progress | None = None
 ) -> Iterator[Job]:
@@ -64,6 +82,7 @@ def start_job(
     cache = Cache(settings.cache)
     with (
         _ONE_AT_A_TIME,
+        _collecting_only_our_garbage(),
         Builder(target, settings, cache, log) as builder,
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),

@@ -91,7 +91,10 @@ class TRTModule(nn.Module):
             return "closed" if self._is_closed else "empty"
         report = self.report
         engines = f"{plural(report.engine_count, 'engine')} ({byte_size(report.plan_bytes)})"
-        return f"{report.model}, {engines}, {percent(report.coverage)} of ops, {report.precision}, {report.executor}"
+        return (
+            f"{report.model}, {engines}, {percent(report.coverage)} of ops, {report.precision}, "
+            f"{report.executor}"
+        )
 
     # --- Converting again
 

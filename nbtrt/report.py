@@ -85,7 +85,10 @@ class Accuracy:
         if not self.checks:
             return "not verified"
         word = {True: "passed", False: "failed", None: "partly unverified"}[self.passed]
-        return f"{word} on {self.executor}: {len(self.checks)} checks, largest error {self.max_abs:.1e}"
+        return (
+            f"{word} on {self.executor}: {len(self.checks)} checks, largest error "
+            f"{self.max_abs:.1e}"
+        )
 
     def __str__(self) -> str:
         from nbtrt.report_text import accuracy_text

@@ -25,6 +25,7 @@ from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.shapes.spec import Spec, parse_profiles
 from nbtrt.structure import Layout
+from nbtrt.verify.side_effects import SideEffects
 
 _CAPTURES_KEPT = 2
 
@@ -38,6 +39,7 @@ class Source:
     notices: list[str] = field(default_factory=list)
     port_names: tuple[Sequence[str], Sequence[str]] = ((), ())  # for the ONNX inputs and outputs
     seen: Recording | None = None  # real calls, for the shape editor
+    effects: SideEffects | None = None  # of the example, once it has been run
     home: torch.device = field(init=False)
     _captures: dict[Any, tuple[tuple[Graph, Layout], Any]] = field(default_factory=dict, init=False)
 
@@ -69,7 +71,7 @@ class Source:
         """With the weights on the CPU, so that the GPU holds only the engines."""
         if self.home.type == "cpu":
             return self
-        parked = replace(self, module=copy_to(self.module, torch.device("cpu")))
+        parked = replace(self, module=copy_to(self.module, torch.device("cpu")), effects=None)
         parked.home = self.home
         return parked
 
@@ -93,9 +95,9 @@ class Source:
         if not may_resize:
             misfit = explain_misfit(space, self.example.shapes).partition(" To allow it")[0]
             raise ShapeError(
-                f"The example does not fit the shapes. {misfit.replace('module allows', 'spec allows')} "
-                "Correct one of them, or pass resize_example=True (--resize-example) to derive an "
-                "example from this one."
+                "The example does not fit the shapes. "
+                f"{misfit.replace('module allows', 'spec allows')} Correct one of them, or pass "
+                "resize_example=True (--resize-example) to derive an example from this one."
             )
         point = {name: span.opt for name, span in space.profiles[0].items()}
         return samples.resized(self.example, space.shapes_at(point)), point

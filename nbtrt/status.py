@@ -31,12 +31,10 @@ def status(settings: Settings, names: Mapping[str, Any], machine: Machine | None
     gpus = [f"{gpu.name} (capability {gpu.capability_text})" for gpu in machine.gpus]
     no_gpu = "present, but torch cannot use it" if machine.has_nvidia_hardware else "none"
     flavours = [f"{name} {found.version}" for name, found in machine.tensorrt.items()]
+    build = f"CUDA {machine.torch_cuda}" if machine.torch_cuda else "CPU only"
     facts = [
         ("nbtrt", nbtrt.__version__),
-        (
-            "torch",
-            f"{torch.__version__} ({f'CUDA {machine.torch_cuda}' if machine.torch_cuda else 'CPU only'})",
-        ),
+        ("torch", f"{torch.__version__} ({build})"),
         ("TensorRT", ", ".join(flavours) or "not installed"),
         ("ONNX Runtime", _version("onnxruntime", "onnxruntime-gpu")),
         ("GPU", ", ".join(gpus) or no_gpu),

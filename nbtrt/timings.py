@@ -66,7 +66,10 @@ class Speedup:
 
     def in_words(self) -> str:
         if self.low <= 1 <= self.high:
-            return f"no clear difference ({self.ratio:.2f}×, 95% interval {self.low:.2f} to {self.high:.2f})"
+            return (
+                f"no clear difference ({self.ratio:.2f}×, 95% interval {self.low:.2f} to "
+                f"{self.high:.2f})"
+            )
         if self.ratio > 1:
             return f"{self.ratio:.2f}× faster (95% interval {self.low:.2f} to {self.high:.2f})"
         return (
@@ -127,7 +130,8 @@ class Timings:
     def verdicts(self) -> list[str]:
         base = self.series[0]
         return [
-            f"{s.name} ({s.executor}, {s.precision}) against {base.name} ({base.precision}): {self.speedup(s.name).in_words()}"
+            f"{s.name} ({s.executor}, {s.precision}) against {base.name} ({base.precision}): "
+            f"{self.speedup(s.name).in_words()}"
             for s in self.series[1:]
         ]
 
@@ -151,7 +155,7 @@ class Timings:
         return "\n".join([heading, table(header, rows), *self.verdicts(), *self.notes])
 
     def plot(self, kind: str = "all") -> Any:
-        """A matplotlib figure: "distribution", "latency", "throughput", "segments", "layers" or "all"."""
+        """A matplotlib figure: distribution, latency, throughput, segments, layers or all."""
         from nbtrt.widgets.plots import timings_figure
 
         return timings_figure(self, kind)

@@ -21,7 +21,10 @@ from nbtrt.verify.ranges import NarrowerRange
 
 __all__ = ["ListDataset", "TRTModule", "TensorBatchDataset", "tensorrt_converter", "torch2trt"]
 
-_DLA = "nbtrt builds for the GPU. For DLA, call .export(folder) and run trtexec --useDLACore on the ONNX."
+_DLA = (
+    "nbtrt builds for the GPU. For DLA, call .export(folder) and run trtexec --useDLACore on the "
+    "ONNX."
+)
 # For each option that cannot be honoured: the values that ask for nothing, and its replacement.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "default_device_type": ((None, "GPU"), _DLA),
@@ -127,7 +130,7 @@ def torch2trt(
     max_batch_size: int | None = None,
     **others: Any,
 ) -> TRTModule:
-    """Convert as torch2trt would be asked to. The route is always ONNX, whatever `use_onnx` says."""
+    """Convert with torch2trt's options. The route is always ONNX, whatever `use_onnx` says."""
     _refuse_unsupported(others)
     is_dataset = hasattr(inputs, "__getitem__") and not isinstance(
         inputs, list | tuple | dict | torch.Tensor

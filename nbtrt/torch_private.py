@@ -13,6 +13,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -133,6 +134,11 @@ def traced_with(kernels: dict[Any, Any], window_count: Callable[..., Any]) -> It
             patches.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
             op._dispatch_cache.clear()
         yield
+
+
+def release_export() -> None:
+    """torch.export keeps every graph that it has made in a global."""
+    getattr(proxy_tensor, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
 
 
 def watch_guards(shape_env: Any, notify: Callable[[Any], None]) -> None:

@@ -20,6 +20,7 @@ import tensorrt_rtx
 SOURCES = ("build/worker.py", "build/flavours.py", "runtime/gpu.py", "runtime/cuda_graphs.py")
 # These functions return before they reach a name of RTX's when the flavour is classic.
 RTX_ONLY = ("set_targets", "new_context", "save_kernels")
+NOT_THEIRS = ("itemsize",)  # torch's dtype has one too
 ALSO = {
     "create_execution_context",
     "FLOAT",
@@ -51,7 +52,7 @@ def names_used() -> set[str]:
             if function.name not in RTX_ONLY:
                 used |= {n.attr for n in ast.walk(function) if isinstance(n, ast.Attribute)}
                 used.add(function.name)  # a callback's
-    return {name for name in used & known if not name.startswith("_")} | ALSO
+    return {name for name in used & known if name[0] != "_" and name not in NOT_THEIRS} | ALSO
 
 
 def bindings(version: str) -> bytes:

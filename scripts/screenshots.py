@@ -23,7 +23,7 @@ class Whiten(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0, global_pool="")
+        self.backbone = timm.create_model("resnet18", True, num_classes=0, global_pool="")
         self.pool, self.whiten, self.head = nn.AdaptiveMaxPool2d(3), Whiten(), nn.Linear(512, 10)
 
     def forward(self, x):

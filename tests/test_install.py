@@ -11,7 +11,8 @@ ROOT = Path(__file__).parent.parent
 MAIN_JOB = """
 from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell.instance()
-for cell in ("%load_ext nbtrt", "import torch", "%%trtconvert\\nmodel = torch.nn.Linear(2, 2)\\nmodel(torch.ones(1, 2))"):
+job = "%%trtconvert\\nmodel = torch.nn.Linear(2, 2)\\nmodel(torch.ones(1, 2))"
+for cell in ("%load_ext nbtrt", "import torch", job):
     shell.run_cell(cell).raise_error()
 assert shell.user_ns["model_trt"].report.accuracy.passed
 import nbtrt.magics

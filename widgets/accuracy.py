@@ -20,7 +20,10 @@ def divergence_text(errors: Sequence[LayerError]) -> str:
     if first is None:
         return "No submodule's result is beyond the tolerance."
     where = f" ({first.op} at {first.source})" if first.op else ""
-    return f"The first submodule to diverge is {first.module or '(top)'}{where}, by {first.max_abs:.1e}."
+    return (
+        f"The first submodule to diverge is {first.module or '(top)'}{where}, by "
+        f"{first.max_abs:.1e}."
+    )
 
 
 class AccuracyView:

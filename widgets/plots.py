@@ -163,7 +163,8 @@ def timings_figure(timings: Timings, kind: str = "all") -> Plot:
     panels["all"] = [*panels["distribution"], *panels["segments"], *pairs, *panels["layers"]]
     if kind not in panels:
         raise OptionError(
-            f"There is no plot {kind!r}.{did_you_mean(str(kind), panels)} Plots: {', '.join(panels)}."
+            f"There is no plot {kind!r}.{did_you_mean(str(kind), panels)} Plots: "
+            f"{', '.join(panels)}."
         )
     if not panels[kind]:
         raise OptionError(

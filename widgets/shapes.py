@@ -152,7 +152,7 @@ class ShapeEditor:
         self._on_edit()
 
     def _is_stale(self, typed_in: tuple[Place, str] | None) -> bool:
-        """Whether a later keystroke is waiting, which makes running the model for this one a waste."""
+        """Whether a later keystroke is waiting, so that checking this one would be a waste."""
         if typed_in is None:
             return False
         place, field = typed_in

@@ -18,7 +18,8 @@ from nbtrt.settings import Settings
 from nbtrt.storage.cache import Cache, key_of
 
 _LACK_OF_MEMORY = re.compile(
-    r"out ?of ?memory|insufficient (workspace|memory)|workspace limit|bad_alloc|(workspace|scratch|memory).{0,60}"
+    r"out ?of ?memory|insufficient (workspace|memory)|workspace limit|bad_alloc|"
+    r"(workspace|scratch|memory).{0,60}"
     r"(exceed|insufficient|not enough|too small)|exceed.{0,60}(workspace|budget|memory)|"
     r"Error Code 2: OutOfMemory|allocation failed",
     re.I,

@@ -1,4 +1,4 @@
-"""What differs between `tensorrt_rtx` and classic `tensorrt`. The worker imports this, so no torch."""
+"""What differs between `tensorrt_rtx` and classic `tensorrt`. Light, for the worker's sake."""
 
 from __future__ import annotations
 

@@ -166,8 +166,9 @@ def _check_torch(machine: Machine) -> None:
     elif machine.torch_cuda > machine.driver_cuda:
         problem = (
             f"torch is built for CUDA {machine.torch_cuda}, but the driver stops at CUDA "
-            f"{machine.driver_cuda}. Update the driver to {_DRIVER_FOR.get(machine.torch_cuda, 580)}"
-            " or later, or take a CUDA 12 build with: pip install torch==2.9.1"
+            f"{machine.driver_cuda}. Update the driver to "
+            f"{_DRIVER_FOR.get(machine.torch_cuda, 580)} or later, or take a CUDA 12 build with: "
+            "pip install torch==2.9.1"
         )
     else:
         problem = (
@@ -188,7 +189,7 @@ def _check_gpu(machine: Machine, gpu: Gpu, flavour: str) -> None:
         numbers = tuple(map(int, version.version.split(".")[:2])) if version else (0, 0)
         if flavour == "rtx" or not (10, 0) <= numbers <= (10, 4):
             raise MachineError(
-                f'Support for {card} ended with TensorRT 10.4. Run: pip install "tensorrt-cu12<10.5"'
+                f'{card} needs TensorRT 10.4 or older. Run: pip install "tensorrt-cu12<10.5"'
             )
     if flavour == "rtx" and (machine.is_jetson or gpu.capability_text not in RTX_TARGETS):
         cure = (

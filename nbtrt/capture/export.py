@@ -112,6 +112,8 @@ def capture(
         raise
     except Exception as error:
         raise CaptureError(_explain(error)) from error
+    finally:
+        torch_private.release_export()
     fold_constants(graph, keep)
     return graph, trace.layout
 

@@ -205,7 +205,8 @@ class FileConversion:
                 self.blocked[owner] = "it works in float64, which TensorRT would narrow unseen", ""
         if wide and not at_the_ends:
             self.notices.append(
-                "The graph has float64 inside. TensorRT narrows it to float32; the CPU preview does not."
+                "The graph has float64 inside. TensorRT narrows it to float32; the CPU preview "
+                "does not."
             )
 
     def _is_pinned(self, name: str) -> bool:
@@ -220,7 +221,8 @@ class FileConversion:
     ) -> OnnxGraph:
         if subject is None or checklist is None:
             raise UnsupportedError(
-                f'Low precision is judged by running the file. {self.notices[0]} Use precision="fp32".'
+                f"Low precision is judged by running the file. {self.notices[0]} "
+                'Use precision="fp32".'
             )
         calls = [call for call, _ in subject.calibration]
         calls += [] if self.precision.name == "int8" else [sample.call for sample in checklist]
@@ -271,8 +273,9 @@ class FileConversion:
             if comparison.mismatch:
                 mismatch = comparison.mismatch.replace("torch's", "the file's")
                 raise AccuracyError(
-                    f"On {sample.label} ({format_shapes(sample.call.shapes)}) in {target.executor}, "
-                    f"{mismatch}. Use a higher precision, or widen rtol= and atol= (--rtol, --atol)."
+                    f"On {sample.label} ({format_shapes(sample.call.shapes)}) in "
+                    f"{target.executor}, {mismatch}. Use a higher precision, or widen rtol= and "
+                    "atol= (--rtol, --atol)."
                 )
             tally.add(sample, comparison)
         note = f"The reference is {self.file.name} in ONNX Runtime."

@@ -168,8 +168,9 @@ def _profiles(file: OnnxFile, shapes: Any) -> list[dict[str, Spec]]:
                     and (axis.min, axis.max) != (dim, dim)
                 ):
                     raise ShapeError(
-                        f"{file.name} fixes axis {index} of {value.name} at {dim}, but the spec has "
-                        f"{axis}. Write {dim} there, or export the model with that axis dynamic.",
+                        f"{file.name} fixes axis {index} of {value.name} at {dim}, but the spec "
+                        f"has {axis}. Write {dim} there, or export the model with that axis "
+                        "dynamic.",
                         (name, index),
                     )
                 if isinstance(dim, str) and dim and axis.min is not None:

@@ -170,9 +170,10 @@ class PartwiseConversion:
                 note = "The Python around the engines picks among near-ties, which count as equal."
             if comparison.mismatch:
                 raise AccuracyError(
-                    f"On {sample.label} ({format_shapes(sample.call.shapes)}) in {job.target.executor}, "
-                    f"{comparison.mismatch}. Keep the submodule behind it in torch with "
-                    f"torch_modules= (--torch-modules); converted: {', '.join(self.parts)}."
+                    f"On {sample.label} ({format_shapes(sample.call.shapes)}) in "
+                    f"{job.target.executor}, {comparison.mismatch}. Keep the submodule behind it "
+                    "in torch with torch_modules= (--torch-modules); converted: "
+                    f"{', '.join(self.parts)}."
                 )
             tally.add(sample, comparison, note)
         return tally.accuracy(
@@ -253,8 +254,9 @@ class PartwiseConversion:
 
     def _notices(self) -> Iterator[str]:
         yield (
-            f"The model cannot be captured whole: {self.uncaptured['']}. Its own Python runs around "
-            f"{len(self.parts)} converted submodule(s); one that meets a shape it has not seen runs in torch."
+            f"The model cannot be captured whole: {self.uncaptured['']}. Its own Python runs "
+            f"around {len(self.parts)} converted submodule(s); one that meets a shape it has not "
+            "seen runs in torch."
         )
         if self.unreached:
             yield (

@@ -26,6 +26,7 @@ from nbtrt.runtime.program import EngineStep, Step
 from nbtrt.shapes.ranges import Profile
 from nbtrt.translate.assembly import Assembler, Segment, ops_named_in
 from nbtrt.translate.fragments import Fragment, Translator, Untranslatable, Way
+from nbtrt.translate.stored import StoredFragments
 
 # Real inputs for a segment's graph, from which low precision is judged.
 Activations = Callable[[Segment], Iterator[dict[str, np.ndarray]]]
@@ -41,6 +42,7 @@ class Planner:
         activations: Activations,
     ) -> None:
         self._job, self._graph, self._activations = job, graph, activations
+        self._profiles = profiles
         self._translator = Translator(graph.types, profiles)
         self._assembler = Assembler(graph, profiles, labels)
         self._ways = {op: _ways_for(op) for op in graph.ops}
@@ -71,9 +73,15 @@ class Planner:
         return self._first_refusals.get(op) if has_one else None
 
     def translate(self) -> None:
-        for op in self._graph.ops:
-            if op not in self.refusals:
-                self._choose(op)
+        translator = self._translator
+        ops = [op for op in self._graph.ops if op not in self.refusals]
+        # Only torch's own ops: a converter, or a custom op's definition, may change unseen.
+        usual = (translator.signature(op, Way.USUAL) for op in ops if op.target.namespace == "aten")
+        stored = StoredFragments(self._job.cache, usual)
+        translator.fragments |= stored.load(self._profiles)
+        for op in ops:
+            self._choose(op)
+        stored.save(translator.fragments)
 
     def _choose(self, op: Op) -> None:
         """Move on to the op's next translation, or leave it to torch when there is none."""
@@ -235,7 +243,7 @@ class Planner:
     # --- For the search after a wrong result
 
     def exposing(self, ops: Sequence[Op], every_result: bool) -> EngineStep | None:
-        """An engine for these ops that also returns what is inside it; None if it will not build."""
+        """An engine for these ops that may return its insides too; None if it will not build."""
         inside = [name for op in ops for name in op.results]
         segment = self._prefix(ops, inside if every_result else self._graph.needed_at_end)
         if self._job.target.gpu is None:  # the preview needs no plan

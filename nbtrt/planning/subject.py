@@ -1,4 +1,4 @@
-"""One module with its shapes settled and its example run: what either kind of conversion starts from."""
+"""A module with its shapes settled and its example run: where every conversion starts."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Subject:
         space: ShapeSpace,
         chosen: tuple[Selection, Selection] | None = None,
     ) -> Subject:
-        """`chosen` gives `kept` and `pinned` for a part, whose paths the settings do not speak of."""
+        """`chosen` gives `kept` and `pinned` for a part, which has paths of its own."""
         kept, pinned = chosen or (
             Selection.of(settings.torch_ops, settings.torch_modules, source.module),
             Selection.of(settings.fp32_ops, settings.fp32_modules, source.module),
@@ -56,7 +56,9 @@ class Subject:
         if call is not source.example:
             label = "the example, resized"
             call = RangeCheck(source.module, source.example, space).sample(point).call
-        effects = observe(source.module, call, exact)
+        is_own = call is source.example
+        effects = (is_own and source.effects) or observe(source.module, call, exact)
+        source.effects = effects if is_own else source.effects
         example = Sample(label, call, point, effects.outcome)
         batches = fitted(source.calibration, space)
         return cls(source, settings, space, kept, pinned, example, effects, exact, batches)

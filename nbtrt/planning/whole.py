@@ -102,7 +102,8 @@ class WholeConversion:
         for op in self.graph.ops:
             if problem := self.planner.converter_problem(op):
                 self.notices.append(
-                    f"For {op.target.overloadpacket}, {problem.reason}, so it was not used: {problem.detail}"
+                    f"For {op.target.overloadpacket}, {problem.reason}, so it was not used: "
+                    f"{problem.detail}"
                 )
         segments = rows.segment_rows(self.graph, program.steps, work, self.labels)
         report = Report(
@@ -257,9 +258,9 @@ class WholeConversion:
                 else "keep that part in torch with torch_modules= (--torch-modules)"
             )
             raise AccuracyError(
-                f"On {sample.label} ({format_shapes(sample.call.shapes)}) in {self.job.target.executor}, "
-                f"{mismatch}. No single op is wrong; the error grows too large at {where}. Either "
-                f"{cures}, or widen rtol= and atol= (--rtol, --atol)."
+                f"On {sample.label} ({format_shapes(sample.call.shapes)}) in "
+                f"{self.job.target.executor}, {mismatch}. No single op is wrong; the error grows "
+                f"too large at {where}. Either {cures}, or widen rtol= and atol= (--rtol, --atol)."
             )
 
 

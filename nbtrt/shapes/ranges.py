@@ -140,3 +140,7 @@ def _interval(op: str, args: list[tuple[Any, Any]]) -> tuple[Any, Any]:
 def bounds_over(size: Any, profiles: Sequence[Profile]) -> tuple[Any, Any]:
     lows, highs = zip(*(bounds(size, profile) for profile in profiles), strict=True)
     return min(lows), max(highs)
+
+
+def holds(claims: Sequence[Any], profiles: Sequence[Profile]) -> bool:
+    return all(counterexample(claim, profile) is None for claim in claims for profile in profiles)

@@ -103,7 +103,7 @@ def odd_point(profile: Profile, ceiling: Point) -> Point:
 def points_to_check(
     space: ShapeSpace, is_affordable: Callable[[Point], bool]
 ) -> tuple[list[tuple[str, Point]], list[str]]:
-    """Each profile's min, max and an odd size between; and a note on each max that costs too much."""
+    """Each profile's min, max and an odd size between; and notes on maxima that cost too much."""
     points, notes = [], []
     for number, profile in enumerate(space.profiles if space.profiles[0] else ()):
         prefix = f"profile {number} " if len(space.profiles) > 1 else ""

@@ -138,7 +138,8 @@ def _op(name: str) -> Any:
             else f"Import the package that defines it (probably `import {library}`)"
         )
         raise FileError(
-            f"This module uses the op {library}::{op}, which is not defined. {cure}, then load it again."
+            f"This module uses the op {library}::{op}, which is not defined. {cure}, then load it "
+            "again."
         )
     return found
 

@@ -166,8 +166,9 @@ def _with_saved_state(
 ) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise FileError(
-            f"This module runs the Python of {python['class']} around its engines, and a file holds "
-            "no code. Pass an instance: nbtrt.load(path, module=model). Its weights do not matter."
+            f"This module runs the Python of {python['class']} around its engines, and a file "
+            "holds no code. Pass an instance: nbtrt.load(path, module=model). Its weights do not "
+            "matter."
         )
     own = copy_to(snapshot(module), torch.device("cpu"))
     held = dict((*own.named_parameters(), *own.named_buffers()))
@@ -180,8 +181,8 @@ def _with_saved_state(
     ]
     if odd := odd or sorted(python["parts"].keys() - paths):
         raise FileError(
-            f"This file was made from a {python['class']}, and the {type(module).__name__} that was "
-            f"passed differs in {odd[0]}. Pass a module of the same class and configuration."
+            f"This file was made from a {python['class']}, and the {type(module).__name__} that "
+            f"was passed differs in {odd[0]}. Pass a module of the same class and configuration."
         )
     for name, tensor in held.items():
         tensor.data = saved[name]

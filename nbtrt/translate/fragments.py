@@ -42,6 +42,7 @@ class Fragment:
     graph: onnx.GraphProto
     sizes: tuple[Size, ...]
     reason: str | None  # why it counts as rewritten
+    claims: tuple[Any, ...]  # it is right for any ranges in which these hold
 
 
 @dataclass(frozen=True)
@@ -74,19 +75,28 @@ def _root_cause(error: BaseException) -> BaseException:
 class Translator:
     def __init__(self, types: dict[str, TensorType], profiles: Sequence[Profile]) -> None:
         self._types, self._profiles = types, profiles
-        self._done: dict[Any, Fragment | Untranslatable] = {}
+        self.fragments: dict[str, Fragment] = {}
+        self._failures: dict[str, Untranslatable] = {}
 
-    def translate(self, op: Op, way: Way) -> Fragment | Untranslatable:
+    def signature(self, op: Op, way: Way) -> str:
         def described(leaf: Any) -> Any:
             if isinstance(leaf, Value):
                 return op.inputs.index(leaf.name), self._types[leaf.name]
             return leaf
 
-        used = tuple(name in op.unused for name in op.outputs)
-        key = (op.target, way, used, repr(transform((op.args, op.kwargs), described)))
-        if key not in self._done:
-            self._done[key] = _attempt(lambda: self._translate(op, way))
-        return self._done[key]
+        unused = [name in op.unused for name in op.outputs]
+        arguments = transform((op.args, op.kwargs), described)
+        return repr((str(op.target), way.name, registry.is_disabled(op.target), unused, arguments))
+
+    def translate(self, op: Op, way: Way) -> Fragment | Untranslatable:
+        key = self.signature(op, way)
+        if key not in self.fragments and key not in self._failures:
+            made = _attempt(lambda: self._translate(op, way))
+            if isinstance(made, Fragment):
+                self.fragments[key] = made
+            else:
+                self._failures[key] = made
+        return self.fragments.get(key) or self._failures[key]
 
     def _translate(self, op: Op, way: Way) -> Fragment:
         rewrites = not registry.is_disabled(op.target)
@@ -110,8 +120,8 @@ class Translator:
         used = [
             x for n, x in zip(filter(None, op.outputs), tensors, strict=False) if n not in op.unused
         ]
-        graph, sizes = tracing.finish(used, [self._types[name] for name in op.results])
-        return Fragment(graph, sizes, _REASONS.get(way) or tracing.reason)
+        wanted = [self._types[name] for name in op.results]
+        return tracing.finish(used, _REASONS.get(way) or tracing.reason, wanted)
 
 
 def _converted(target: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,6 +145,6 @@ def translate_function(
         tracing = _tracing(profiles)
         with tracing.active():
             results = tracing.run(function, [tracing.input(kind)], {})
-        return Fragment(*tracing.finish(results), reason)
+        return tracing.finish(results, reason)
 
     return _attempt(translate)

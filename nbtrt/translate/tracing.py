@@ -6,16 +6,16 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import onnx
 import torch
 
-from nbtrt import torch_private
+from nbtrt import limits, torch_private
 from nbtrt.capture.pooling import general_shape_rules
 from nbtrt.graph import TensorType, transform, walk
 from nbtrt.rewrites import tools
-from nbtrt.shapes.ranges import Profile, bounds_over, corner, counterexample
+from nbtrt.shapes.ranges import Profile, bounds_over, corner, holds
 from nbtrt.shapes.sizes import TESTS, Size, evaluate, from_sympy, is_float
 from nbtrt.translate.emitter import Emitter
+from nbtrt.translate.fragments import Fragment
 from nbtrt.translate.lowering import Lowering, WriteThroughView
 
 
@@ -27,6 +27,7 @@ class Tracing:
         self._lowering = Lowering(self._world, self._emitter, rewrites, to_core)
         self._symbolic: dict[Size, Any] = {}
         self._meaning: dict[str, Size] = {}
+        self._claims: list[Any] = []
 
     @property
     def reason(self) -> str | None:
@@ -35,12 +36,18 @@ class Tracing:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        token = tools.BOUNDS.set(lambda size: bounds_over(self._size(size), self._profiles))
+        token = tools.BOUNDS.set(self._bounds)
         try:
             with self._world.active(), general_shape_rules():
                 yield
         finally:
             tools.BOUNDS.reset(token)
+
+    def _bounds(self, symbolic: Any) -> tuple[int, int]:
+        size = self._size(symbolic)
+        low, high = bounds_over(size, self._profiles)
+        self._claims += [Size("ge", (size, low)), Size("le", (size, high))]
+        return low, high
 
     def symbolic(self, size: Any) -> Any:
         """A new symbol for each expression: what is assumed about it is checked afterwards."""
@@ -53,7 +60,10 @@ class Tracing:
                 made: Any = self._world.new_float()
             else:
                 hint = max(evaluate(size, corner(profile, "max")) for profile in self._profiles)
-                made = self._world.new_int(hint, *bounds_over(size, self._profiles))
+                # Telling torch no more than this lets the fragment serve other ranges too.
+                low = min(bounds_over(size, self._profiles)[0], 1)
+                self._claims.append(Size("ge", (size, low)))
+                made = self._world.new_int(hint, low, limits.MAX_AXIS_SIZE)
             self._symbolic[size] = made
             self._meaning[torch_private.symbol_name(made)] = size
         return self._symbolic[size]
@@ -84,21 +94,23 @@ class Tracing:
         return transform(results, self._lowering.current)
 
     def finish(
-        self, results: Any, wanted: Sequence[TensorType] | None = None
-    ) -> tuple[onnx.GraphProto, tuple[Size, ...]]:
-        """The graph, and the sizes that follow its tensors as inputs."""
+        self, results: Any, reason: str | None, wanted: Sequence[TensorType] | None = None
+    ) -> Fragment:
         tensors = [x for x in walk(results) if isinstance(x, torch.Tensor)]
-        if not all(self._always(from_sympy(g, self._meaning)) for g in self._world.guards):
+        claims = [from_sympy(guard, self._meaning) for guard in self._world.guards]
+        if not holds(claims, self._profiles):
             raise NotImplementedError("its translation does not hold at every size in the range")
         if wanted is not None and len(tensors) != len(wanted):
             raise TypeError(f"it gives {len(tensors)} tensors in place of {len(wanted)}")
         for tensor, kind in zip(tensors, wanted or (), strict=False):
             made = TensorType(tensor.dtype, tuple(map(self._size, tensor.shape)))
             pairs = zip(made.shape, kind.shape, strict=False)
-            same_sizes = all(a == b or self._always(Size("eq", (a, b))) for a, b in pairs)
-            if not same_sizes or (made.dtype, len(made.shape)) != (kind.dtype, len(kind.shape)):
+            equalities = [Size("eq", pair) for pair in pairs if pair[0] != pair[1]]
+            same_kind = (made.dtype, len(made.shape)) == (kind.dtype, len(kind.shape))
+            if not (same_kind and holds(equalities, self._profiles)):
                 raise TypeError(f"it gives {made} in place of {kind}")
-        return self._emitter.finish(tensors), tuple(self._emitter.sizes)
-
-    def _always(self, claim: Any) -> bool:
-        return all(counterexample(claim, profile) is None for profile in self._profiles)
+            claims += equalities
+        graph = self._emitter.finish(tensors)
+        return Fragment(
+            graph, tuple(self._emitter.sizes), reason, tuple(dict.fromkeys(claims + self._claims))
+        )

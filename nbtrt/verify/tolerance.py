@@ -1,4 +1,4 @@
-"""How far a result may be from torch's. docs/accuracy.md gives the measurements behind each figure."""
+"""How far a result may be from torch's. docs/accuracy.md gives the reasons."""
 
 from __future__ import annotations
 

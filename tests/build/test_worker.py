@@ -92,12 +92,9 @@ def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
         "import time, torch, nbtrt\n"
-        "print(nbtrt.convert(torch.nn.Linear(4, 4).eval(), torch.ones(1, 4), cache=False).report.builds)\n"
-        "from nbtrt.api import convert_calls\n"
-        "def wait(stage):\n"
-        "    if stage == 'verify':\n"
-        "        print('waiting', flush=True)\n"
-        "        time.sleep(600)\n"
+        "print(nbtrt.convert(torch.nn.Linear(4, 4).eval(), torch.ones(1, 4), "
+        "cache=False).report.builds)\nfrom nbtrt.api import convert_calls\ndef wait(stage):\n    "
+        "if stage == 'verify':\n        print('waiting', flush=True)\n        time.sleep(600)\n"
         "convert_calls(torch.nn.Linear(4, 4), [(torch.ones(1, 4), None)], {'cache': False}, wait)\n"
     )
     environment = os.environ | {"TMPDIR": str(tmp_path)}

@@ -44,12 +44,18 @@ def test_profiles_variables_and_trtexec():
         {"x": "1:4:16,n"},
         {"x": "2:3,1"},
     ]
-    line = "--profile=0 --minShapes=x:1x3,m:1 --optShapes x:2x3,m:2 --maxShapes=x:4x3,m:4 --profile=1 --optShapes=x:9x3"
+    line = (
+        "--profile=0 --minShapes=x:1x3,m:1 --optShapes x:2x3,m:2 --maxShapes=x:4x3,m:4 "
+        "--profile=1 --optShapes=x:9x3"
+    )
     assert shapes(line) == [{"x": "1:2:4,3", "m": "1:2:4"}, {"x": "9,3"}]
 
 
 def test_values():
-    line = "--torch_ops $ops --torch-ops relu,tanh --rtol $tolerance --workspace 2G --no-tf32 --verify=False"
+    line = (
+        "--torch_ops $ops --torch-ops relu,tanh --rtol $tolerance --workspace 2G --no-tf32 "
+        "--verify=False"
+    )
     assert options(line) == {
         "torch_ops": ("sort", "gelu", "relu", "tanh"),
         "rtol": 0.5,

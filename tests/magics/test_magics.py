@@ -185,7 +185,8 @@ def test_loading_imports_nothing_heavy():
         from IPython.terminal.interactiveshell import TerminalInteractiveShell
         shell = TerminalInteractiveShell.instance(simple_prompt=True)
         shell.run_cell("%load_ext nbtrt").raise_error()
-        print(sorted({"torch", "tensorrt_rtx", "ipywidgets", "matplotlib", "numpy"} & sys.modules.keys()))
+        heavy = {"torch", "tensorrt_rtx", "ipywidgets", "matplotlib", "numpy"}
+        print(sorted(heavy & sys.modules.keys()))
         shell.run_cell("import torch; net = torch.nn.Linear(2, 2).eval()")
         shell.run_cell("%trtconvert net(torch.ones(1, 2))").raise_error()
     """

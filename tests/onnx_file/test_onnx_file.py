@@ -90,7 +90,8 @@ def test_missing_external_data(exported, tmp_path):
 
 def test_every_blocker_is_listed_at_once(write):
     path = write(
-        """(float[n, 4, 4] x, float[5000] z) => (float[n] det, int64[3, m] at, float[4000] top, float[n, 4, 4] y) {
+        """(float[n, 4, 4] x, float[5000] z)
+        => (float[n] det, int64[3, m] at, float[4000] top, float[n, 4, 4] y) {
             [fine] a = Relu(x)
             [first] det = Det(a)
             [second] at = NonZero(a)
@@ -124,7 +125,8 @@ def test_every_blocker_is_listed_at_once(write):
 )
 def test_max_pool_indices_in_onnx_numbering(write, options, opset):
     path = write(
-        f"(float[n, 2, h, 7] x) => (float[a, b, c, d] y, int64[a, b, c, d] i) {{ r = Relu(x) y, i = MaxPool<{options}>(r) }}",
+        "(float[n, 2, h, 7] x) => (float[a, b, c, d] y, int64[a, b, c, d] i) "
+        f"{{ r = Relu(x) y, i = MaxPool<{options}>(r) }}",
         opset,
     )
     fast = nbtrt.convert(path, shapes={"x": "1:2:3,2,5:6:9,7"})
@@ -135,7 +137,8 @@ def test_max_pool_indices_in_onnx_numbering(write, options, opset):
 @pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
 def test_oversized_windows(write, kind):
     path = write(
-        f"(float[1, 1, 400, 400] x) => (float[1, 1, 2, 2] y) {{ y = {kind}<kernel_shape = [384, 384], strides = [16, 16]>(x) }}"
+        "(float[1, 1, 400, 400] x) => (float[1, 1, 2, 2] y) "
+        f"{{ y = {kind}<kernel_shape = [384, 384], strides = [16, 16]>(x) }}"
     )
     fast = nbtrt.convert(path)
     assert rows(fast, "rewritten")
@@ -164,7 +167,8 @@ def test_a_file_that_is_not_onnx(tmp_path, content):
 @given(st.data())
 def test_any_damage_gives_a_report_or_our_error(write, data):
     path = write(
-        "(float[2, 2] x) => (float[2, 2] y) <float[2] w = {1, 2}> { a = Add(x, w) y = Softmax<axis = 1>(a) }"
+        "(float[2, 2] x) => (float[2, 2] y) <float[2] w = {1, 2}> "
+        "{ a = Add(x, w) y = Softmax<axis = 1>(a) }"
     )
     content = bytearray(path.read_bytes())
     content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))

@@ -1,7 +1,7 @@
 """A strict stand-in for TensorRT's run-time classes, which need a GPU.
 
 Enums, the logger and the callback bases are the real bindings'; plans come from the real builder.
-It refuses what TensorRT refuses, and computes by reading and writing the addresses that it is given.
+It refuses what TensorRT refuses, and reads and writes through the addresses that it is given.
 """
 
 import ctypes

@@ -131,7 +131,8 @@ def test_a_fault_that_only_the_fused_engine_shows(stand_in):
 
 
 def test_outputs_whose_size_depends_on_data(stand_in):
-    text = '<ir_version: 10, opset_import: ["": 20]> g (float[4] x) => (int64[1, n] y) { y = NonZero(x) }'
+    text = '<ir_version: 10, opset_import: ["": 20]> '
+    text += "g (float[4] x) => (int64[1, n] y) { y = NonZero(x) }"
     ports = (Port("x", torch.float32, (4,)),), (Port("y", torch.int64, (1, -1)),)
     blueprint = stand_in.blueprints[b"plan"] = Blueprint(
         OnnxGraph(onnx.parser.parse_model(text)), *ports, ()

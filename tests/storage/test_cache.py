@@ -9,7 +9,7 @@ from nbtrt.rewrites import registry
 from nbtrt.storage import cache as cache_module
 from nbtrt.storage.cache import Cache, key_of
 from nbtrt.verify.checking import Tally
-from tests.helpers import Sandwich, assert_same, python, twist
+from tests.helpers import Function, Sandwich, assert_same, python, twist
 
 X = torch.randn(2, 4)
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -44,6 +44,13 @@ def test_a_changed_large_weight_is_never_stale():
     assert builds(model) == 1
 
 
+def test_a_translation_is_reused_only_for_ranges_in_which_it_holds():
+    model = Function(lambda x: x.sort().values)
+    fast = nbtrt.convert(model, torch.randn(9), shapes={"x": "2:99"}).with_shapes({"x": "2:9:4000"})
+    assert (fast.report.coverage, fast.report.builds) == (1, 1)
+    assert_same(fast, model, torch.randn(4000))
+
+
 def test_a_changed_converter_is_never_stale(monkeypatch):
     monkeypatch.setattr(registry, "_converters", {})
     model = Sandwich(twist)
@@ -65,11 +72,16 @@ def test_a_verdict_is_kept_for_the_same_inputs_and_tolerance_only(monkeypatch):
     assert [checks(X), checks(X), checks(X + 1), checks(X, rtol=0.1)] == [2, 0, 2, 2]
 
 
-def test_another_kernel_finds_the_plan():
+def test_another_kernel_finds_the_plan_and_the_translation():
     torch.manual_seed(1)
     assert builds(torch.nn.Linear(4, 4).eval()) == 1
-    code = "import torch, nbtrt; torch.manual_seed(1); print(nbtrt.analyze(torch.nn.Linear(4, 4), torch.ones(2, 4)).builds)"
-    assert python(code) == "0\n"
+    code = """
+        import sys, torch, nbtrt
+        torch.manual_seed(1)
+        report = nbtrt.analyze(torch.nn.Linear(4, 4), torch.ones(2, 4))
+        print(report.builds, "onnxscript" in sys.modules)
+    """
+    assert python(code) == "0 False\n"
 
 
 @pytest.mark.parametrize(
@@ -89,9 +101,11 @@ def test_an_unwritable_or_full_disk_is_a_miss(empty_cache, monkeypatch):
     empty_cache.write_text("a file where the folder should be")
     assert [builds(model), builds(model)] == [1, 1]
     empty_cache.unlink()
-    monkeypatch.setattr(
-        cache_module, "replacing", lambda *_, **__: open("/dev/full", "wb", buffering=0)
-    )
+
+    def full_disk(*_, **__):
+        return open("/dev/full", "wb", buffering=0)
+
+    monkeypatch.setattr(cache_module, "replacing", full_disk)
     assert [builds(model), builds(model)] == [1, 1]
 
 

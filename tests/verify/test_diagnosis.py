@@ -10,7 +10,7 @@ aten = torch.ops.aten
 
 
 @pytest.fixture
-def wrong_tanh(monkeypatch):
+def wrong_tanh(monkeypatch, empty_cache):
     wrong = registry.Rewrite(lambda x: (2 * x).sigmoid() * 2.01 - 1, None)
     monkeypatch.setitem(registry.BUILT_IN, aten.tanh.default, [wrong])
 
