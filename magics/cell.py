@@ -93,12 +93,10 @@ def _final_calls(body: list[ast.stmt]) -> list[Any]:
         return _final_calls(body[-1].body)
     found: list[Any] = []
     for statement in reversed(body):
-        is_call = isinstance(statement, ast.Expr | ast.Assign) and isinstance(
-            statement.value, ast.Call
-        )
-        if not is_call or (
-            found and ast.dump(statement.value.func) != ast.dump(found[0].value.func)
-        ):  # type: ignore[attr-defined]
+        call = statement.value if isinstance(statement, ast.Expr | ast.Assign) else None
+        if not isinstance(call, ast.Call):
+            break
+        if found and ast.dump(call.func) != ast.dump(found[0].value.func):
             break
         found.insert(0, statement)
     return found

@@ -16,7 +16,7 @@ class Outputs:
 
     def _run(self) -> tuple[Any, Any]:
         """The ids of the running cell, which JupyterLab and VS Code send, and of this run of it."""
-        request = getattr(self._shell, "get_parent", dict)() or {}
+        request: dict[str, Any] = getattr(self._shell, "get_parent", dict)() or {}
         return request.get("metadata", {}).get("cellId"), request.get("msg_id")
 
     def show(self, magic: str, subject: str, panel: Panel) -> None:

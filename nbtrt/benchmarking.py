@@ -213,7 +213,8 @@ class _Bench:
         main = self._measure(call, seconds * (0.4 if count else 1), min_rounds=_MAIN_ROUNDS)
         sweeps, done = [], 0
         for axis, points in planned.items():
-            measured, deadline = {}, time.perf_counter() + 2 * seconds / len(planned)
+            measured: dict[int, Measurement] = {}
+            deadline = time.perf_counter() + 2 * seconds / len(planned)
             for size, point in points.items():
                 self.progress(0.4 + 0.55 * done / count, f"{space.describe(axis)} at {size}")
                 done += 1

@@ -130,7 +130,7 @@ class TRTModule(nn.Module):
             data = archive.to_buffer(self._converted)
             destination[prefix + _STATE_KEY] = torch.frombuffer(data, dtype=torch.uint8)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         _, _, missing, unexpected, _ = rest
         key = prefix + _STATE_KEY
         unexpected += [name for name in state if name.startswith(prefix) and name != key]

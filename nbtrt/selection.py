@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,15 +36,11 @@ def find_op(op: Any) -> Any:
     name = _spelled(op)
     last = name.rpartition(".")[2]
     libraries = [f"{library}.{last}" for library in ("aten", *torch.ops)]
-    for path in (
-        name,
-        f"aten.{name}",
-        "aten." + name.removeprefix("torch.").replace(".", "_"),
-        *libraries,
-    ):
-        found = functools.reduce(
-            lambda at, part: getattr(at, part, None), path.split("."), torch.ops
-        )
+    joined = name.removeprefix("torch.").replace(".", "_")  # torch.linalg.inv is aten.linalg_inv
+    for path in (name, f"aten.{name}", f"aten.{joined}", *libraries):
+        found: Any = torch.ops
+        for part in path.split("."):
+            found = getattr(found, part, None)
         if torch_private.overloads(found):
             return found
     raise OptionError(

@@ -17,9 +17,9 @@ from nbtrt.capture.snapshot import copy_to
 from nbtrt.errors import OptionError, ShapeError
 from nbtrt.graph import Graph
 from nbtrt.limits import MAX_CALIBRATION_BATCHES, MAX_RANK
-from nbtrt.runtime.contract import explain_misfit
 from nbtrt.selection import Selection
 from nbtrt.shapes import samples
+from nbtrt.shapes.misfit import explain_misfit
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import ShapeSpace
@@ -93,10 +93,9 @@ class Source:
         if point is not None:
             return self.example, point
         if not may_resize:
-            misfit = explain_misfit(space, self.example.shapes).partition(" To allow it")[0]
             raise ShapeError(
                 "The example does not fit the shapes. "
-                f"{misfit.replace('module allows', 'spec allows')} Correct one of them, or pass "
+                f"{explain_misfit(space, self.example.shapes)[0]} Correct one of them, or pass "
                 "resize_example=True (--resize-example) to derive an example from this one."
             )
         point = {name: span.opt for name, span in space.profiles[0].items()}
@@ -118,18 +117,17 @@ def private_call(call: Call) -> Call:
 
 def same_form(example: Call, other: Call) -> Call:
     """A further example, with its arguments in the order of the first."""
-    first, second = example.leaves, other.leaves
-    for name in {**first, **second}:
-        a, b = first.get(name), second.get(name)
-        both_tensors = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
-        if (name in first) != (name in second) or not (
-            a.dtype == b.dtype if both_tensors else same_value(a, b)
-        ):  # type: ignore[union-attr]
+    first, second = (
+        {name: x.dtype if isinstance(x, torch.Tensor) else x for name, x in call.leaves.items()}
+        for call in (example, other)
+    )
+    for name in first | second:
+        if name not in first or name not in second or not same_value(first[name], second[name]):
             raise OptionError(
                 f"The example calls differ in {name}, and only the shapes of tensors may. "
                 "Convert once for each kind of call."
             )
-    return example.with_tensors(second[name] for name in example.tensors)
+    return example.with_tensors(other.leaves[name] for name in example.tensors)
 
 
 def calibration_calls(example: Call, items: Any) -> list[Call]:

@@ -179,7 +179,7 @@ class FakeWorld:
             hint, source, DimDynamic.DYNAMIC, positive=None, do_not_specialize_zero_one=True
         )
         # torch would replace a symbol whose range is one number, and lose the link to its size.
-        self._env.constrain_symbol_range(created, low, max(high, low + 1))  # type: ignore[arg-type]
+        self._env.constrain_symbol_range(created, low, max(high, low + 1))
         return self._env.create_symintnode(created, hint=hint)  # type: ignore[return-value]
 
     def new_float(self) -> torch.SymFloat:

@@ -154,14 +154,14 @@ class Builder:
                 f"the maxima of the ranges, or free the GPU. Its words: {_tidy(' '.join(errors))}"
             )
         if answer.get("failed") == "parse":
-            return Fault("parse", tuple(_parser_complaint(*e, errors) for e in answer["errors"]))
+            return Fault("parse", tuple(_parser_complaint(errors, *e) for e in answer["errors"]))
         if answer.get("failed"):
             return Fault("build", tuple((text, _tidy(text)) for text in errors))
         doubts = [text for _, text in answer["log"] if "not self-consistent" in text]
         return Fault("range", tuple((text, _tidy(text)) for text in doubts)) if doubts else None
 
 
-def _parser_complaint(node: str, operator: str, words: str, log: list[str]) -> tuple[str, str]:
+def _parser_complaint(log: list[str], node: str, operator: str, words: str) -> tuple[str, str]:
     if words == "false" or "Plugin not found" in words:
         words = f"no layer or plugin for the ONNX operator {operator}"
     # The parser leaves some errors without a node, but logs which one it was at.

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 import torch
 
@@ -62,10 +63,8 @@ def _is_users(path: str) -> bool:
 
 
 def _display_name(path: str) -> str:
-    get_ipython = getattr(builtins, "get_ipython", None)
-    describe = getattr(
-        getattr(get_ipython and get_ipython(), "compile", None), "format_code_name", 0
-    )
+    shell: Any = getattr(builtins, "get_ipython", lambda: None)()
+    describe = getattr(shell and shell.compile, "format_code_name", None)
     if describe and (cell := describe(path)):
         return " ".join(cell)
     if "-packages" + os.sep in path:

@@ -52,7 +52,7 @@ def area_resize_by_planes(args: Any, kwargs: dict[str, Any]) -> torch.Tensor | N
     """`interpolate(mode="area")` on sequences, whose 1-D op would fix the output's length."""
     if kwargs.get("mode") != "area" or args[0].dim() != 3:
         return None
-    lifted = {
+    lifted: dict[str, Any] = {
         name: [unit, *per_axis(kwargs[name], 1)]
         for name, unit in (("size", 1), ("scale_factor", 1.0))
         if kwargs.get(name) is not None

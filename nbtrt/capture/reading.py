@@ -231,7 +231,7 @@ class _Reader:
     def read_outputs(self, program: ExportedProgram) -> None:
         returned = []
         (nodes,) = program.graph.output_node().args
-        for node, spec in zip(nodes, program.graph_signature.output_specs, strict=True):  # type: ignore[arg-type]
+        for node, spec in zip(nodes, program.graph_signature.output_specs, strict=True):
             if spec.target is None:
                 returned.append(self._argument(node))
             else:

@@ -109,7 +109,7 @@ def run_model(model: Callable[..., Any], call: Call) -> Any:
 def reference_mode() -> Iterator[None]:
     """No gradients, no TF32, and the same random numbers each time; the user's are restored."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
-    backends.append(torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
+    backends.append(torch.backends.cudnn.rnn)
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     precisions = [(backend, backend.fp32_precision) for backend in backends if gpus]
     with torch.random.fork_rng(devices=gpus), torch.no_grad():

@@ -29,6 +29,7 @@ from nbtrt.report import Accuracy, OpRow, Report, SegmentRow, merged
 from nbtrt.report_text import format_shapes, site_text
 from nbtrt.runtime.contract import Contract
 from nbtrt.runtime.converted import Converted
+from nbtrt.runtime.engine import Engine
 from nbtrt.runtime.program import EngineStep, Program
 from nbtrt.shapes.ranges import corner
 from nbtrt.shapes.space import ShapeSpace
@@ -49,6 +50,7 @@ class FileConversion:
             )
         self.job, self.source, self.space, self.file = job, source, space, source.file
         self.nodes = {f"op{i}": node for i, node in enumerate(self.file.graph.proto.graph.node)}
+        self.types = measuring.element_types(source)
         self.notices: list[str] = []
         self.rewrites: dict[str, str] = {}
         self.blocked: dict[str, tuple[str, str]] = {}  # the reason, and TensorRT's words
@@ -58,57 +60,59 @@ class FileConversion:
     def run(self, report_only: bool) -> Converted:
         job = self.job
         with job.stage("translate"):
-            self.types = measuring.element_types(self.source)
             subject = self._subject()
-            checklist = subject and subject.checklist(None)
+            checklist = subject.checklist(None) if subject else None
             blueprint = self._blueprint(subject)
         with job.stage("build"):
-            made = (
-                job.make_engine(blueprint)
-                if self.precision.name == "fp32"
-                else job.builder.parse(blueprint)
-            )
-            if made is None:
-                blueprint = replace(
-                    blueprint, graph=self._lowered(blueprint.graph, subject, checklist)
-                )
-                made = job.make_engine(blueprint)
-            if isinstance(made, Fault):
-                found = BlockerSearch(job.builder, blueprint, self.types, self.measure).run(made)
-                self.blocked |= {
-                    node: (STAGES[stage], words) for node, (stage, words) in found.items()
-                }
+            engine = self._engine(blueprint, subject, checklist)
         rows = merged(self._rows())
-        results = tuple(port.name for port in blueprint.outputs)
-        inputs = list(self.file.arguments)
-        graph = Graph(inputs, [], [Value(f"out:{name}") for name in results], {}, {})
-        steps, segments, accuracy = [], [], Accuracy()
-        if self.blocked or isinstance(made, Fault):
+        if engine is None:
             self._refuse(rows, report_only)
-        else:
-            steps = [
-                EngineStep(made, tuple(map(Value, inputs)), tuple(f"out:{n}" for n in results), ())
-            ]
-            ends = (
-                tuple(port.name for port in side) for side in (blueprint.inputs, blueprint.outputs)
-            )
-            totals = sum(row.count for row in rows), sum(row.flops for row in rows)
-            segments = [
-                SegmentRow(
-                    "tensorrt", *totals, self.file.name, self.file.name, *ends, len(made.plan)
-                )
-            ]  # type: ignore[call-overload,arg-type]
-        layout = flatten(results[0] if len(results) == 1 else results)[1]
-        program = Program(graph, steps, layout, job.target.device)
         contract = Contract.of(self.source.example, self.space, [job.target.device])
-        converted = Converted(contract, program, Report("", ()), job.target, job.settings)
-        if steps and checklist and job.settings.verify:
+        report = Report(self.file.name, rows, (self._segment(engine, rows),) if engine else ())
+        program = self._program(blueprint, engine)
+        converted = Converted(contract, program, report, job.target, job.settings)
+        if engine and checklist and job.settings.verify:
             with job.stage("verify"):
-                accuracy = self._verify(converted, checklist)
-        converted.report = Report(
-            self.file.name, rows, tuple(segments), accuracy, notices=tuple(self.notices)
-        )
+                report = replace(report, accuracy=self._verify(converted, checklist))
+        converted.report = replace(report, notices=tuple(self.notices))
         return converted
+
+    def _engine(
+        self, blueprint: Blueprint, subject: Subject | None, checklist: Checklist | None
+    ) -> Engine | None:
+        """None if any node is blocked."""
+        job = self.job
+        made: Engine | Fault | None = None
+        # Judging a precision is slow, so the parser is asked first.
+        if self.precision.name != "fp32" and not (made := job.builder.parse(blueprint)):
+            blueprint = replace(blueprint, graph=self._lowered(blueprint.graph, subject, checklist))
+        made = made or job.make_engine(blueprint)
+        if isinstance(made, Fault):
+            found = BlockerSearch(job.builder, blueprint, self.types, self.measure).run(made)
+            self.blocked |= {node: (STAGES[stage], words) for node, (stage, words) in found.items()}
+            return None
+        return None if self.blocked else made
+
+    def _program(self, blueprint: Blueprint, engine: Engine | None) -> Program:
+        inputs = list(self.file.arguments)
+        results = tuple(f"out:{port.name}" for port in blueprint.outputs)
+        steps = [EngineStep(engine, tuple(map(Value, inputs)), results, ())] if engine else []
+        layout = flatten(results[0] if len(results) == 1 else results)[1]
+        graph = Graph(inputs, [], list(map(Value, results)), {}, {})
+        return Program(graph, steps, layout, self.job.target.device)
+
+    def _segment(self, engine: Engine, rows: tuple[OpRow, ...]) -> SegmentRow:
+        return SegmentRow(
+            "tensorrt",
+            sum(row.count for row in rows),
+            sum(row.flops for row in rows),
+            self.file.name,
+            self.file.name,
+            tuple(port.name for port in engine.blueprint.inputs),
+            tuple(port.name for port in engine.blueprint.outputs),
+            len(engine.plan),
+        )
 
     def _subject(self) -> Subject | None:
         """None if ONNX Runtime cannot load the file, as when it has plugin ops."""
@@ -163,7 +167,7 @@ class FileConversion:
         if not (reasons or self.precision.name != "fp32") or not self._upgrade(model):
             return
         shapes = self.measure({self.nodes[owner].input[0] for owner in reasons})
-        nodes = []
+        nodes: list[onnx.NodeProto] = []
         for node in model.proto.graph.node:
             made: list[onnx.NodeProto] | Untranslatable = [node]
             if owner_of(node) in reasons and pools.reason_to_rewrite(node):

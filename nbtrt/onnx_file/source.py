@@ -191,7 +191,7 @@ def _profiles(file: OnnxFile, shapes: Any) -> list[dict[str, Spec]]:
                 pairs = zip(dims, profile[name], strict=True)
                 profile[name] = tuple(
                     named[d] if d in named and replace(named[d], name=None) == axis else axis
-                    for d, axis in pairs  # type: ignore[index]
+                    for d, axis in pairs
                 )
     return profiles
 

@@ -33,12 +33,12 @@ def _entering(
     with contextlib.ExitStack() as hooks:
         for path, module in modules.items():
             before = module.register_forward_pre_hook(
-                lambda _, args, kwargs, path=path: enter(path, args, kwargs),  # type: ignore[misc]
+                lambda _, args, kwargs, path=path: enter(path, args, kwargs),
                 with_kwargs=True,
             )
             after = module.register_forward_hook(
                 lambda *_, path=path: leave(path), always_call=True
-            )  # type: ignore[misc]
+            )
             hooks.enter_context(before)
             hooks.enter_context(after)
         yield

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -13,9 +12,9 @@ import torch
 
 from nbtrt.calls import Call, argument_names, dtype_name, same_value
 from nbtrt.errors import InputError
+from nbtrt.shapes.misfit import explain_misfit
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
-from nbtrt.shapes.spec import format_spec
 from nbtrt.structure import LEAF, Layout, flatten
 
 Admitted = tuple[list[torch.Tensor], int, Point]  # the tensors, their profile, and the sizes
@@ -137,7 +136,7 @@ class Contract:
         shapes = {name: tuple(x.shape) for name, x in zip(self.dtypes, tensors, strict=True)}
         point = self.space.point_of(shapes)
         if point is None:
-            raise InputError(explain_misfit(self.space, shapes))
+            raise InputError(" ".join(explain_misfit(self.space, shapes)))
         if len(self._accepted) >= _REMEMBERED:
             self._accepted.clear()
         accepted = self._accepted[key] = self.space.profile_for(point), point
@@ -173,61 +172,3 @@ def _shown(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return "a tensor" if value.layout is torch.strided and not value.is_nested else "not dense"
     return reprlib.repr(value) if len(repr(value)) < 60 else f"a {type(value).__name__}"
-
-
-def explain_misfit(space: ShapeSpace, shapes: dict[str, tuple[int, ...]]) -> str:
-    for name, axes in space.axes.items():
-        if len(shapes[name]) != len(axes):
-            allowed = " or ".join(profile[name] for profile in space.as_text())
-            return (
-                f"{name} has {len(shapes[name])} axes, shape {shapes[name]}, but the module was "
-                f"converted for {len(axes)}: {allowed}. Reshape it, or convert again with such an "
-                f"example and --shape {name} {','.join(map(str, shapes[name])) or 'scalar'}."
-            )
-    for symbol in space.profiles[0]:
-        (name, axis), *others = space.places(symbol)
-        for other, its_axis in others:
-            if shapes[other][its_axis] != shapes[name][axis]:
-                return (
-                    f"Axis {axis} of {name} is {shapes[name][axis]} and axis {its_axis} of {other} "
-                    f"is {shapes[other][its_axis]}, but both are named {symbol} and must be equal. "
-                    "If the model lets them differ, convert again with two names in --shape."
-                )
-
-    def outside(specs: dict[str, Any]) -> list[tuple[str, int]]:
-        return [
-            (name, axis)
-            for name, spec in specs.items()
-            for axis, (entry, size) in enumerate(zip(spec, shapes[name], strict=True))
-            if not entry.min <= size <= entry.max or (size - entry.min) % entry.step
-        ]
-
-    nearest = min(space.specs(), key=lambda specs: len(outside(specs)))
-    name, axis = outside(nearest)[0]
-    kept = space.axes[name][axis]
-    spans = (
-        [profile[kept].in_words() for profile in space.profiles]
-        if isinstance(kept, str)
-        else [f"only {kept}"]
-    )
-    widened = {
-        owner: format_spec(
-            tuple(
-                replace(
-                    e,
-                    min=min(e.min, n),
-                    max=max(e.max, n),
-                    step=1 if (n - e.min) % e.step else e.step,
-                )  # type: ignore[type-var,operator]
-                for e, n in zip(nearest[owner], shapes[owner], strict=True)
-            )
-        )
-        for owner, _ in outside(nearest)
-    }
-    flags = " ".join(f"--shape {shlex.quote(owner)} {spec}" for owner, spec in widened.items())
-    several = " No one profile takes all of this call's sizes." if len(space.profiles) > 1 else ""
-    return (
-        f"Axis {axis} of {name} is {shapes[name][axis]} (shape {shapes[name]}), but the module "
-        f"allows {' or '.join(dict.fromkeys(spans))}.{several} To allow it, convert with {flags} "
-        f"(in Python, shapes={widened})."
-    )

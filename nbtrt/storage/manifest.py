@@ -190,7 +190,7 @@ def _with_saved_state(
 
 
 def _restore_op(data: dict[str, Any]) -> Op:
-    site = data["site"] and Site(*data["site"][:2], Line(*data["site"][2:]))
+    site = data["site"] and Site(data["site"][0], data["site"][1], Line(*data["site"][2:]))
     target = decode({"op": data["target"]["op"]})
     args, kwargs = decode(data["args"]), decode(data["kwargs"])
     binds = tuple((name, index, axis) for name, index, axis in data["binds"])

@@ -85,18 +85,11 @@ class Tally:
         except ExecutionError as error:
             return None, Comparison((), str(error))
         found = compare(outcome.result, sample.expected.result, self.tolerance)
-        given = sample.call.tensors
-        after = (dict(zip(given, o.inputs_after, strict=True)) for o in (outcome, sample.expected))
-        written = [
-            name
-            for name, x, y in zip(
-                given, outcome.inputs_after, sample.expected.inputs_after, strict=True
-            )
-            if version_of(x) or version_of(y)
-        ]
+        ours, theirs = outcome.inputs_after, sample.expected.inputs_after
+        written = [name for name in ours if version_of(ours[name]) or version_of(theirs[name])]
         inputs = compare(
-            *({name: side[name] for name in written} for side in after), self.tolerance
-        )  # type: ignore[call-arg]
+            {n: ours[n] for n in written}, {n: theirs[n] for n in written}, self.tolerance
+        )
         return outcome, Comparison(found.errors, found.mismatch or inputs.mismatch)
 
     def add(self, sample: Sample, comparison: Comparison, note: str | None = None) -> None:

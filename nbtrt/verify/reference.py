@@ -20,7 +20,7 @@ from nbtrt.structure import tensors_in
 @dataclass(frozen=True)
 class Outcome:
     result: Any
-    inputs_after: list[torch.Tensor]  # forward may write into its inputs
+    inputs_after: dict[str, torch.Tensor]  # forward may write into its inputs
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Rejected(Exception):
 
 def outcome_of(model: Callable[..., Any], call: Call) -> Outcome:
     private = call.copy()
-    tensors = list(private.tensors.values())
+    tensors = private.tensors
     with reference_mode():
         return Outcome(run_model(model, private), tensors)
 

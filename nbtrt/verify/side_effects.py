@@ -68,7 +68,7 @@ def observe(module: nn.Module, call: Call, tolerance: Tolerance) -> SideEffects:
     """Runs a copy of the module. An error in the user's code comes out as it is."""
     trial, private = scratch_copy(module), call.copy()
     attributes, buffers = _state(trial, False), _state(trial, True)
-    tensors, given = list(private.tensors.values()), flatten((private.args, private.kwargs))[0]
+    tensors, given = private.tensors, flatten((private.args, private.kwargs))[0]
     with reference_mode():
         outcome = Outcome(run_model(trial, private), tensors)
     left = flatten((private.args, private.kwargs))[0]
