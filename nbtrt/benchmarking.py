@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,18 +18,15 @@ from nbtrt.capture.snapshot import copy_to, scratch_copy
 from nbtrt.errors import InputError, OptionError, did_you_mean, first_line
 from nbtrt.module import TRTModule, conversion_of
 from nbtrt.onnx_file.source import OnnxSource
-from nbtrt.planning.rows import grouped
 from nbtrt.runtime.converted import Converted
-from nbtrt.runtime.program import EngineStep, Program
+from nbtrt.segment_times import layer_times, segment_times
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point, corner
-from nbtrt.stopwatch import Stopwatch, interleaved
+from nbtrt.stopwatch import interleaved
 from nbtrt.timings import Measurement, Series, Sweep, Timings
-from nbtrt.translate.assembly import ops_named_in
 
 _SWEEP_POINTS = 5
 _MAIN_ROUNDS = 10  # the least that gives the interval any meaning
-_SEGMENT_RUNS = 5
 _SHORT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 Progress = Callable[[float, str], None]
 
@@ -110,7 +105,7 @@ class _Bench:
             )
         else:
             shapes = contract.space.shapes_at(corner(contract.space.profiles[0], "opt"))
-            call = samples.resized(source.example, shapes)
+            call = samples.resized(source.example, shapes).moved(self.device)
         for converted in self.converted.values():
             converted.contract.admit(call.args, call.kwargs)
         return call
@@ -178,7 +173,7 @@ class _Bench:
 
     def _add_compiled(self, module: torch.nn.Module, precision: str, call: Call) -> None:
         self.progress(0.0, "torch.compile")
-        compiled, inputs = torch.compile(module), call.copy(self.device)
+        compiled, inputs = torch.compile(module), call.moved(self.device)
         try:
             with chatter.collect([]), torch.inference_mode():
                 compiled(*inputs.args, **inputs.kwargs)
@@ -232,9 +227,9 @@ class _Bench:
             )
         self.progress(0.95, "timing segments")
         twins: dict[str, Any] = {name: self.models[name] for name in self.converted}
-        call = call.copy(self.device)
-        segments = {name: _segment_times(twin, call, self.device) for name, twin in twins.items()}
-        layers = {name: _layer_times(twin, call) for name, twin in twins.items() if twin.target.gpu}
+        call = call.moved(self.device)
+        segments = {name: segment_times(twin, call, self.device) for name, twin in twins.items()}
+        layers = {name: layer_times(twin, call) for name, twin in twins.items() if twin.target.gpu}
         self.progress(1.0, "done")
         hardware = (
             self.first.target.hardware
@@ -248,69 +243,8 @@ class _Bench:
 
 def _takes(model: Any, call: Call) -> bool:
     try:
-        return not isinstance(model, Converted) or bool(
+        if isinstance(model, Converted):
             model.contract.admit(call.args, call.kwargs)
-        )
     except InputError:
         return False
-
-
-def _segment_times(converted: Converted, call: Call, device: torch.device) -> dict[str, float]:
-    body, watch = converted.body, Stopwatch(device)
-    labels: dict[Any, str] = {engine: f"engine {n}" for n, engine in enumerate(body.engines)}
-    order = list(labels.values())
-    if isinstance(body, Program):
-        order = []
-        for run in grouped(body.steps):
-            if not isinstance(run[0], EngineStep):
-                names = dict.fromkeys(op.site.op.removeprefix("aten.") for op in run if op.site)  # type: ignore[union-attr]
-                labels |= dict.fromkeys(
-                    run,
-                    f"torch {sum('torch' in label for label in order)}: "
-                    f"{', '.join(list(names)[:3])}",
-                )
-            order.append(labels[getattr(run[0], "engine", run[0])])
-
-    def lap(step: Any, *_: Any) -> Any:
-        return watch.lap(labels.get(getattr(step, "engine", step)))
-
-    runs = []
-    for _ in range(_SEGMENT_RUNS):
-        with watch.lap("all"):
-            body(*converted.contract.admit(call.args, call.kwargs), lap)
-        runs.append(watch.read())
-    times = {label: statistics.median(run[label] for run in runs) for label in order}
-    if not isinstance(body, Program):
-        rest = (run["all"] - sum(run[label] for label in order) for run in runs)
-        times["torch: the Python around them"] = statistics.median(rest)
-    return times
-
-
-def _layer_times(converted: Converted, call: Call) -> dict[str, float]:
-    """A fused layer's time is shared equally by the modules in it."""
-    totals: dict[str, float] = defaultdict(float)
-    body = converted.body
-    programs = {"": [converted]} if isinstance(body, Program) else body.parts
-    owners = {
-        e: (path, v)
-        for path, variants in programs.items()
-        for v in variants
-        for e in v.body.engines
-    }
-
-    @contextlib.contextmanager
-    def profile(step: Any, values: Any, sizes: Any) -> Iterator[None]:
-        if isinstance(step, EngineStep):
-            path, owner = owners[step.engine]
-            space, feed = owner.contract.space, owner.body.feed(step, values, sizes)  # type: ignore[union-attr]
-            index = space.profile_for({name: sizes[name] for name in space.profiles[0]})
-            for layer, ms in step.engine.layer_times(feed, index, _SEGMENT_RUNS).items():
-                inside = {op.site.module for op in ops_named_in(layer, step.ops) if op.site}
-                for module in inside or {"(unattributed)"}:
-                    totals[".".join(filter(None, (path, module))) or "(top)"] += ms / max(
-                        len(inside), 1
-                    )
-        yield
-
-    body(*converted.contract.admit(call.args, call.kwargs), profile)
-    return dict(totals)
+    return True

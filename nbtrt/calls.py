@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from nbtrt.errors import InputError, OptionError, did_you_mean
-from nbtrt.structure import flatten, map_tensors
+from nbtrt.structure import flatten, map_tensors, mappings_in
 
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
 
@@ -94,6 +95,40 @@ class Call:
         tensors = self.tensors.values()
         return self.with_tensors(x.detach().to(device or x.device, copy=True) for x in tensors)
 
+    def moved(self, device: torch.device) -> Call:
+        """A copy on `device`. In a call on a GPU, CPU tensors are there on purpose, and stay."""
+        tensors = self.tensors.values()
+        is_mixed = any(x.is_cuda for x in tensors)
+        places = (x.device if is_mixed and x.is_cpu else device for x in tensors)
+        return self.with_tensors(
+            x.detach().to(at, copy=True) for x, at in zip(tensors, places, strict=True)
+        )
+
+    def placed_like(self, other: Call) -> Call:
+        pairs = zip(self.tensors.values(), other.tensors.values(), strict=True)
+        return self.with_tensors(x.to(like.device) for x, like in pairs)
+
+    def with_keys_reversed(self) -> Call | None:
+        """None if the call has no dict whose order could matter."""
+        leaves, layout = flatten((self.args, self.kwargs))
+        args, kwargs = layout.build(iter(leaves))
+        loose = [key for key in kwargs if key not in self.signature.parameters]
+        named = {key: value for key, value in kwargs.items() if key not in loose}
+        other = Call(self.signature, args, named | {key: kwargs[key] for key in reversed(loose)})
+        for mapping in mappings_in((args, list(kwargs.values()))):
+            for key in reversed(list(mapping)):
+                mapping[key] = mapping.pop(key)
+        return other if other.key_order != self.key_order else None
+
+    @property
+    def key_order(self) -> list[str]:
+        """The leaves' names, in an order that only the call's dicts and `**kwargs` decide."""
+        named = list(self.signature.parameters)
+        roots = {path: path.partition(".")[0] for path in self.leaves}
+        return sorted(
+            roots, key=lambda p: named.index(roots[p]) if roots[p] in named else len(named)
+        )
+
     def like(self, item: Any) -> Call:
         """A call of this form from a DataLoader's item, which may carry labels as well."""
         if isinstance(item, Call):
@@ -122,7 +157,18 @@ def describe(tensors: Mapping[str, torch.Tensor]) -> str:
     return ", ".join(f"{name} {dtype_name(x.dtype)}{list(x.shape)}" for name, x in tensors.items())
 
 
-def same_value(first: Any, second: Any) -> bool:
+def frozen_copy(value: Any) -> Any:
+    """So that a later change to the user's own array or object is seen as one."""
+    if callable(value) or not (isinstance(value, np.ndarray | set) or hasattr(value, "__dict__")):
+        return value
+    try:
+        copied = copy.deepcopy(value)
+    except Exception:  # it holds a lock or a file, so only its identity can be compared
+        return value
+    return copied if same_value(copied, value) else value
+
+
+def same_value(first: Any, second: Any, depth: int = 0) -> bool:
     """Equality for frozen arguments: 1, 1.0 and True differ, and NaN equals itself."""
     if first is second:
         return True
@@ -130,6 +176,10 @@ def same_value(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, np.ndarray):
         return np.array_equal(first, second)
+    if type(first).__eq__ is object.__eq__ and not callable(first) and depth < 4:
+        ours, theirs = (getattr(x, "__dict__", None) for x in (first, second))
+        if ours and theirs and ours.keys() == theirs.keys():
+            return all(same_value(value, theirs[key], depth + 1) for key, value in ours.items())
     try:
         return bool(first == second or (first != first and second != second))
     except (TypeError, ValueError, RuntimeError):

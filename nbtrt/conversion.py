@@ -13,6 +13,7 @@ import torch
 from nbtrt import chatter
 from nbtrt.build.machine import this_machine
 from nbtrt.build.preflight import choose_target
+from nbtrt.capture.snapshot import plain_attributes
 from nbtrt.errors import CaptureError, OptionError, UnsupportedError
 from nbtrt.job import Job, Progress, start_job
 from nbtrt.onnx_file.conversion import FileConversion
@@ -26,7 +27,6 @@ from nbtrt.selection import Selection, op_patterns
 from nbtrt.settings import Settings
 from nbtrt.shapes.space import ShapeSpace, learn, resolve
 from nbtrt.source import Source
-from nbtrt.verify.side_effects import plain_attributes
 
 NOTHING_CONVERTED = (
     "NOTHING RUNS IN TENSORRT: the module has no engine, and will be no faster than torch."

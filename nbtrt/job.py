@@ -86,5 +86,6 @@ def start_job(
         Builder(target, settings, cache, log) as builder,
         torch.inference_mode(False),
         torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
     ):
         yield Job(settings, target, builder, cache, progress or (lambda stage: None), log)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from nbtrt.conversion import check_shapes, run_conversion
-from nbtrt.errors import ExecutionError, OptionError
+from nbtrt.errors import ExecutionError, MachineError, OptionError, first_line
 from nbtrt.job import Progress
 from nbtrt.onnx_file.source import OnnxSource
 from nbtrt.report import Report
@@ -53,7 +53,7 @@ class TRTModule(nn.Module):
             raise OptionError("TRTModule() takes no argument. Use nbtrt.convert or nbtrt.load.")
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return converted.body(*converted.contract.admit(args, kwargs))
+            return converted.run(args, kwargs)
 
         # Libraries read forward's signature to decide what to pass.
         forward.__signature__ = converted.contract.signature  # type: ignore[attr-defined]
@@ -168,7 +168,12 @@ class TRTModule(nn.Module):
             return self
         dtypes = [d for d in self._converted.contract.dtypes.values() if d.is_floating_point]
         probe = torch.empty(0, dtype=next(iter(dtypes), torch.float32))
-        changed = fn(probe)
+        try:
+            changed = fn(probe)
+        except (AssertionError, RuntimeError) as error:  # torch's ways to say that there is no GPU
+            raise MachineError(
+                f"The module cannot move there: {first_line(error)} See %trtinfo."
+            ) from None
         if changed.dtype is not probe.dtype:
             raise OptionError(
                 f"An engine's types are set when it is built, so it cannot become {changed.dtype}. "

@@ -40,12 +40,13 @@ class Source:
     port_names: tuple[Sequence[str], Sequence[str]] = ((), ())  # for the ONNX inputs and outputs
     seen: Recording | None = None  # real calls, for the shape editor
     effects: SideEffects | None = None  # of the example, once it has been run
-    home: torch.device = field(init=False)
-    _captures: dict[Any, tuple[tuple[Graph, Layout], Any]] = field(default_factory=dict, init=False)
+    home: Any = None  # the model's device
+    is_parked: bool = False
+    _captures: dict[Any, tuple[tuple[Graph, Layout], Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         held = (*self.module.parameters(), *self.module.buffers(), *self.example.tensors.values())
-        self.home = next((x.device for x in held if not x.is_cpu), torch.device("cpu"))
+        self.home = self.home or next((x.device for x in held if not x.is_cpu), torch.device("cpu"))
         self.name = self.name or type(self.module).__name__
 
     @property
@@ -63,23 +64,23 @@ class Source:
 
     def at_home(self) -> Source:
         """Undoes `parked`."""
-        if self.home.type == "cpu" or all(x.device == self.home for x in self.module.parameters()):
+        if not self.is_parked:
             return self
-        return replace(self, module=copy_to(self.module, self.home))
+        return replace(self, module=copy_to(self.module, self.home), is_parked=False)
 
     def parked(self) -> Source:
         """With the weights on the CPU, so that the GPU holds only the engines."""
         if self.home.type == "cpu":
             return self
-        parked = replace(self, module=copy_to(self.module, torch.device("cpu")), effects=None)
-        parked.home = self.home
-        return parked
+        module = copy_to(self.module, torch.device("cpu"))
+        return replace(self, module=module, effects=None, is_parked=True)
 
     def captured(self, call: Call, space: ShapeSpace, kept: Selection) -> tuple[Graph, Layout]:
         """Traced once for each choice of dynamic axes, whatever their ranges."""
         key = (tuple(space.axes.items()), kept)
         if key not in self._captures:
-            self._captures = dict(list(self._captures.items())[1 - _CAPTURES_KEPT :])
+            for old in list(self._captures)[: 1 - _CAPTURES_KEPT]:
+                del self._captures[old]
             self._captures[key] = capture(self.module, call, space, kept), call.shapes
         return self._captures[key][0]
 

@@ -54,7 +54,7 @@ def interleaved(
 ) -> dict[str, tuple[float, ...]]:
     """One call of each model per round, in rotating order, so that drift meets them all alike."""
     watch, names = Stopwatch(device), list(models)
-    calls = {name: call.copy(device) for name in names}
+    calls = {name: call.moved(device) for name in names}
     times: dict[str, list[float]] = {name: [] for name in names}
     deadline = 0.0
     for number in range(-WARM_UP, MAX_ROUNDS):

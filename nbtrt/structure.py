@@ -170,3 +170,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     leaves, layout = flatten(value)
     return layout.build(function(x) if isinstance(x, torch.Tensor) else x for x in leaves)
+
+
+def mappings_in(value: Any) -> list[Any]:
+    """The plain dicts nested in lists, tuples and dicts."""
+    inside = [found for child in _items(value).values() for found in mappings_in(child)]
+    return [value, *inside] if type(value) in (dict, OrderedDict) else inside

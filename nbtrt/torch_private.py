@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -134,6 +135,23 @@ def traced_with(kernels: dict[Any, Any], window_count: Callable[..., Any]) -> It
             patches.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
             op._dispatch_cache.clear()
         yield
+
+
+@contextlib.contextmanager
+def tagging_new_nodes(tag: dict[str, Any]) -> Iterator[None]:
+    """Give the nodes traced inside the block `meta["custom"]`, which later passes carry along."""
+    mode = proxy_tensor.get_proxy_mode()
+    nodes = mode.tracer.graph.nodes if mode else ()
+    count = len(nodes)
+    yield
+    for node in itertools.islice(reversed(nodes), max(len(nodes) - count, 0)):
+        node.meta["custom"] = tag
+
+
+def functionalised(program: Any) -> Any:
+    # The second trace would check the first one's guards, which torch 2.9 cannot spell for *args.
+    getattr(program, "_guards_code", []).clear()
+    return program.run_decompositions({})
 
 
 def release_export() -> None:

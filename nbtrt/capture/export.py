@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import types
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,13 +20,15 @@ from nbtrt.capture import recurrent
 from nbtrt.capture.folding import fold_constants
 from nbtrt.capture.in_place import functional
 from nbtrt.capture.lines import current_line, line_of
-from nbtrt.capture.pooling import area_resize_by_planes, general_shape_rules
 from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
+from nbtrt.capture.shape_rules import area_resize_by_planes, general_shape_rules
 from nbtrt.capture.snapshot import run_model, scratch_copy
 from nbtrt.errors import CaptureError, first_line
 from nbtrt.graph import Graph, Line, Site
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.structure import Layout, flatten
+
+_MAY_HIDE_TENSORS = (types.FunctionType, types.GeneratorType, functools.partial, set, deque)
 
 
 @dataclass(eq=False)
@@ -37,7 +41,7 @@ class _TagLines(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("__get__", "size", "dim"):
             return func(*args, **(kwargs or {}))
         self.lines.append(current_line())
-        with torch.fx.traceback.annotate({LINE_KEY: len(self.lines) - 1}):
+        with torch_private.tagging_new_nodes({LINE_KEY: len(self.lines) - 1}):
             resized = area_resize_by_planes(args, kwargs) if func is F.interpolate else None
             return recurrent.substitute(func, args, kwargs or {}) if resized is None else resized
 
@@ -70,9 +74,11 @@ def _run_traced(
             trace.shape_env, lambda test: trace.guards.append((test, current_line()))
         )
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    with torch.fx.traceback.preserve_node_meta(), _TagLines(trace.lines):
+    with _TagLines(trace.lines):
         result = run_model(model, call.with_tensors(tensors))
     trace.leaves, trace.layout = flatten(result)
+    if hidden := next((x for x in trace.leaves if isinstance(x, _MAY_HIDE_TENSORS)), None):
+        raise CaptureError(f"forward returns a {type(hidden).__name__}")
     # torch.export misses `self.buffer = ...` in a submodule.
     replaced = {
         name: new
@@ -114,6 +120,8 @@ def capture(
         raise CaptureError(_explain(error)) from error
     finally:
         torch_private.release_export()
+    # Only the ops that stay in torch need their weights on a GPU.
+    graph.constants = {name: tensor.cpu() for name, tensor in graph.constants.items()}
     fold_constants(graph, keep)
     return graph, trace.layout
 

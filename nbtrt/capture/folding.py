@@ -17,14 +17,13 @@ _ALLOWED_GROWTH = 2**20
 
 def fold_constants(graph: Graph, keep: Callable[[Site], bool]) -> None:
     _drop_unused(graph)
-    device = next((tensor.device for tensor in graph.constants.values()), torch.device("cpu"))
     known = {name: x for name, x in graph.constants.items() if name not in graph.updates}
     remaining = []
     for op in graph.ops:
         if op.site and _is_foldable(op, graph, known) and not keep(op.site):
             # An op that fails here fails again in a call, where the error has its context.
             with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
-                run_op(op, known, {}, device)
+                run_op(op, known, {}, torch.device("cpu"))
                 graph.folded.append(op.site)
                 continue
         remaining.append(op)

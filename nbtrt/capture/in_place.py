@@ -22,7 +22,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     """
     swaps = _unobserved_writes(program.graph)
     if swaps is None:
-        return program.run_decompositions({})
+        return torch_private.functionalised(program)
     for node, target in swaps.items():
         node.target = target
     return program

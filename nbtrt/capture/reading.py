@@ -246,7 +246,7 @@ class _Reader:
             elif any(buffer in op.inputs for op in self.graph.ops):
                 raise CaptureError(f"forward changes the shape or dtype of the buffer {target}")
         devices = [n.meta["val"].device for n in program.graph.nodes if n.op == "placeholder"]
-        if any(device.type == "cuda" for device in devices):
+        if not self.graph.inputs or any(device.type == "cuda" for device in devices):
             self.graph.cpu_outputs = tuple(
                 i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.is_cpu
             )

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import enum
 import functools
+import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +17,27 @@ from torch import nn
 
 from nbtrt.calls import Call
 from nbtrt.errors import OptionError
+
+_TORCHS_OWN = frozenset([*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"])
+
+
+def plain_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+
+
+def is_helper(value: Any) -> bool:
+    """A small object of the user's own, in which forward may keep state."""
+    kind = type(value)
+    if callable(value) or isinstance(value, enum.Enum) or not hasattr(value, "__dict__"):
+        return False
+    if hasattr(kind, "__len__") or hasattr(kind, "__del__"):  # a data set, or a resource
+        return False
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_library = "-packages" in file or kind.__module__.partition(".")[0] in (
+        *sys.stdlib_module_names,
+        "nbtrt",
+    )
+    return kind is types.SimpleNamespace or not is_library
 
 
 def snapshot(module: nn.Module) -> nn.Module:
@@ -69,6 +93,12 @@ class _Copier:
             # Module.compile() stores a callable that is bound to the original.
             vars(made).pop("_compiled_call_impl", None)
             return made
+        if is_helper(value):
+            helper = self._copies[id(value)] = copy.copy(value)
+            vars(helper).update({name: self.copy(held) for name, held in vars(value).items()})
+            return helper
+        if type(value) is deque:
+            return deque(map(self.copy, value), value.maxlen)
         if type(value) in (list, tuple, set):
             return type(value)(map(self.copy, value))
         if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
@@ -108,18 +138,29 @@ def run_model(model: Callable[..., Any], call: Call) -> Any:
 @contextlib.contextmanager
 def reference_mode() -> Iterator[None]:
     """No gradients, no TF32, and the same random numbers each time; the user's are restored."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
-    backends.append(torch.backends.cudnn.rnn)
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    precisions = [(backend, backend.fp32_precision) for backend in backends if gpus]
-    with torch.random.fork_rng(devices=gpus), torch.no_grad():
+    exact = _without_tf32() if gpus else contextlib.nullcontext()
+    with torch.random.fork_rng(devices=gpus), torch.no_grad(), exact:
         torch.default_generator.manual_seed(0)
         if gpus:
             torch.cuda.manual_seed_all(0)
+        yield
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has two sets of switches, and reading the older raises once the two are mixed."""
+    cudnn: Any = torch.backends.cudnn
+    with contextlib.ExitStack() as restore:
         try:
-            for backend, _ in precisions:
+            products, convolutions = torch.get_float32_matmul_precision(), cudnn.allow_tf32
+        except RuntimeError:
+            for backend in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
+                restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"
-            yield
-        finally:
-            for backend, precision in precisions:
-                backend.fp32_precision = precision
+        else:
+            restore.callback(torch.set_float32_matmul_precision, products)
+            restore.callback(setattr, cudnn, "allow_tf32", convolutions)
+            torch.set_float32_matmul_precision("highest")
+            cudnn.allow_tf32 = False
+        yield

@@ -22,7 +22,6 @@ from nbtrt.planning.subject import Subject
 from nbtrt.planning.whole import WholeConversion
 from nbtrt.report import Accuracy, OpRow, Report, SegmentRow, merged
 from nbtrt.report_text import format_shapes
-from nbtrt.runtime.contract import Contract
 from nbtrt.runtime.converted import Converted
 from nbtrt.runtime.stitched import Stitched
 from nbtrt.selection import is_inside
@@ -49,31 +48,31 @@ class PartwiseConversion:
     def run(self) -> Converted:
         job, subject = self.job, self.subject
         self._convert_parts()
-        contract = Contract.of(
-            subject.example.call, subject.space, [subject.source.home, job.target.device]
+        body = Stitched(scratch_copy(self.module), self.parts, subject.source.home)
+        converted = Converted(
+            subject.contract(job.target.device), body, Report("", ()), job.target, job.settings
         )
-        body = Stitched(scratch_copy(self.module), self.parts, contract, subject.source.home)
         with job.stage("verify"):
-            accuracy = self._verify(body, contract) if job.settings.verify else Accuracy()
+            accuracy = self._verify(converted) if job.settings.verify else Accuracy()
             census = take_census(self.module, subject.example.call, self.parts)
-        report = Report(
+        converted.report = Report(
             subject.source.name,
             merged(self._rows(census)),
             tuple(self._segments(census)),
             accuracy,
             notices=tuple(self._notices()),
         )
-        return Converted(contract, body, report, job.target, job.settings)
+        return converted
 
     # --- Finding the parts
 
     def _convert_parts(self) -> None:
-        subject, home = self.subject, self.subject.source.home
+        subject = self.subject
         with self.job.stage("capture"):
             calls = [sample.call for sample in self.checklist]
         # These reach branches that the example does not take.
         calls += [samples.scaled(calls[0], factor) for factor in (-1, 0, 30)]
-        calibration = [call.copy(home) for call, _ in subject.calibration]
+        calibration = [call.placed_like(calls[0]) for call, _ in subject.calibration]
         while True:
             settled = {*self.uncaptured, *self.small}
             candidates = [
@@ -139,6 +138,10 @@ class PartwiseConversion:
         job, outer = self.job, self.subject
         if job.settings.precision == "int8" and not calibration:
             raise CaptureError("the calibration data never reaches it")
+        if written := [
+            n for n in (*outer.effects.attributes, *outer.effects.buffers) if is_inside(n, path)
+        ]:
+            raise CaptureError(f"the model changes {written[0]} as it runs")
         source = Source(self._submodule(path), calls, calibration)
         space = resolve(specs, calls[0].shapes)
         with job.stage("capture"):
@@ -153,15 +156,12 @@ class PartwiseConversion:
 
     # --- Checking the whole
 
-    def _verify(self, body: Stitched, contract: Contract) -> Accuracy:
+    def _verify(self, converted: Converted) -> Accuracy:
         job = self.job
         name = arithmetic(job.settings, self.subject.source.dtypes, job.target.gpu is not None)
         tally = Tally(tolerance_for(job.settings, name))
         for sample in self.checklist:
-            twin = body.twin()
-            outcome, comparison = tally.run(
-                lambda *a, twin=twin, **k: twin(*contract.admit(a, k)), sample
-            )
+            outcome, comparison = tally.run(converted.twin(), sample)
             note = None
             if comparison.mismatch and outcome:
                 comparison = compare(
@@ -177,7 +177,7 @@ class PartwiseConversion:
                 )
             tally.add(sample, comparison, note)
         return tally.accuracy(
-            job.target.executor, self.checklist.notes, unverified_notes(body.engines)
+            job.target.executor, self.checklist.notes, unverified_notes(converted.body.engines)
         )
 
     def _given_the_parts(self, sample: Sample, tally: Tally) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,8 +55,10 @@ def segment_inputs(
 ) -> Iterator[dict[str, np.ndarray]]:
     wanted = {feed.name for feed in segment.feeds if isinstance(feed, Value)}
     before = graph.upstream(op for op in graph.ops if op.binds or wanted.intersection(op.results))
+    read = wanted.union(*(op.inputs for op in before))
+    constants = {name: x.to(device) for name, x in graph.constants.items() if name in read}
     for call, point in batches:
-        values: dict[str, Any] = graph.constants | call.copy(device).tensors
+        values = {n: x.to(device) for n, x in (constants | call.tensors).items()}
         sizes = dict(point)
         with reference_mode():
             for op in before:

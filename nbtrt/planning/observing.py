@@ -13,6 +13,7 @@ from torch import nn
 
 from nbtrt import torch_private
 from nbtrt.calls import Call, signature_of
+from nbtrt.capture.index_checks import checking_indices
 from nbtrt.capture.lines import current_line
 from nbtrt.capture.reading import op_name
 from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
@@ -87,7 +88,12 @@ def outermost_calls(
             trial = scratch_copy(module)
             watched = {path: trial.get_submodule(path) for path in paths}
             # A call that explores other branches need not be valid.
-            with _entering(watched, enter, leave), reference_mode(), contextlib.suppress(Exception):
+            with (
+                _entering(watched, enter, leave),
+                reference_mode(),
+                checking_indices(),
+                contextlib.suppress(Exception),
+            ):
                 run_model(trial, call.copy())
     return {path: list(forms.values()) for path, forms in found.items()}
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from nbtrt.calls import Call
 from nbtrt.errors import CaptureError
 from nbtrt.graph import Graph
 from nbtrt.planning.calibration import fitted
+from nbtrt.runtime.contract import Contract
 from nbtrt.selection import Selection
 from nbtrt.settings import Settings
 from nbtrt.shapes.ranges import Point
@@ -63,6 +66,12 @@ class Subject:
         batches = fitted(source.calibration, space)
         return cls(source, settings, space, kept, pinned, example, effects, exact, batches)
 
+    def contract(self, device: torch.device) -> Contract:
+        call = self.example.call
+        contract = Contract.of(call, self.space, [self.source.home, device])
+        contract.key_order = call.key_order if self.effects.reads_key_order else None
+        return contract
+
     def range_check(self, graph: Graph | None = None) -> RangeCheck:
         conditions = graph.conditions if graph else []
         return RangeCheck(self.source.module, self.example.call, self.space, conditions)
@@ -74,6 +83,11 @@ class Subject:
             raise CaptureError(f"forward keeps state in plain attributes ({names})")
         call = self._call_to_trace()
         graph, layout = self.source.captured(call, self.space, self.kept)
+        untracked = [n for n in self.effects.buffers if f"weight:{n}" not in graph.updates]
+        if untracked and self.effects.buffers_matter:
+            raise CaptureError(
+                f"forward sets the buffer {untracked[0]} in a way that a trace misses"
+            )
         if tied := self._tied(graph):
             return tied.traced()
         check, home = self.range_check(graph), self.source.home
@@ -126,7 +140,7 @@ class Subject:
         )
 
     def _sample(self, label: str, call: Call, point: Point) -> Sample:
-        call = call.copy(self.source.home) if self.source.home.type != "cpu" else call
+        call = call.placed_like(self.example.call)
         return Sample(label, call, point, run_original(self.source.module, call))
 
     def checklist(self, graph: Graph | None, witnesses: Sequence[Point] = ()) -> Checklist:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
+from nbtrt.calls import dtype_name
 from nbtrt.onnx_graph import ONNX_TYPES, OnnxGraph
 from nbtrt.precision.emulation import rounded
 from nbtrt.precision.half import MOVING, data_inputs
@@ -18,6 +20,7 @@ from nbtrt.runtime.preview import Session
 _HEADROOM = 4
 # A node may lose this many units in the last place of its largest result.
 _ALLOWED_ULPS = 8
+_PASSING_ON = MOVING | {"Sqrt", "Pow", "Reciprocal"}
 
 
 class _Probe:
@@ -98,7 +101,7 @@ def sensitive_nodes(
     for feed in feeds:
         for key, value in zip(probe.measures, session.run(feed), strict=True):
             seen[key] = max(seen[key], float(value))
-    limits, name = torch.finfo(dtype), str(dtype).removeprefix("torch.")
+    limits, name = torch.finfo(dtype), dtype_name(dtype)
     producers = {output: node for node in nodes for output in node.output}
     kept: dict[str, str] = {}
     for node in nodes:
@@ -112,6 +115,30 @@ def sensitive_nodes(
         elif error > _ALLOWED_ULPS * limits.eps * result:
             kept[node.name] = f"in {name} it is off by {error:.1e} on values up to {result:.1e}"
             _keep_sources(node, result * _ALLOWED_ULPS, producers, seen, kept)
+    return _guarded_by_epsilon(model, nodes, seen, dtype) | kept
+
+
+def _guarded_by_epsilon(
+    model: OnnxGraph, nodes: Sequence[onnx.NodeProto], seen: dict[str, float], dtype: torch.dtype
+) -> dict[str, str]:
+    """An epsilon matters only on inputs that are rarely seen, so no probe would show its loss.
+
+    What it guards stays in float32 as far as the division or product that brings it back in range.
+    """
+    scalars = (
+        tensor.name for tensor in model.proto.graph.initializer if math.prod(tensor.dims) == 1
+    )
+    guarded = {
+        name: seen[name] for name in scalars if 0 < seen.get(name, 0) < torch.finfo(dtype).tiny
+    }
+    sources, kept = set(guarded), {}
+    for node in nodes:
+        if name := next((name for name in node.input if name in guarded), None):
+            kept[node.name] = (
+                f"it relies on a constant of {guarded[name]:.1e}, too small for {dtype_name(dtype)}"
+            )
+            if name in sources or node.op_type in _PASSING_ON:
+                guarded |= dict.fromkeys(node.output, guarded[name])
     return kept
 
 

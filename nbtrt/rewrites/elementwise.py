@@ -72,9 +72,8 @@ def logaddexp(x: Tensor, other: Tensor) -> Tensor:
 
 @rewrite(aten.atan2.default)
 def atan2(x: Tensor, other: Tensor) -> Tensor:
-    on_axis = (other == 0) & (x == 0)
-    angle = torch.where(on_axis, 0, x / torch.where(other == 0, 0, other)).atan()
-    return torch.where(other < 0, angle + torch.where(x < 0, -math.pi, math.pi), angle)
+    angle = torch.where((other == 0) & (x == 0), 0, x / other).atan()
+    return torch.where(sign_bit(other), angle + torch.where(sign_bit(x), -math.pi, math.pi), angle)
 
 
 @rewrite(aten.hypot.default, reason="written with a square root")

@@ -143,3 +143,9 @@ def replicate_and_crop(x: Tensor, padding: Any) -> Tensor:
         size = x.shape[-dim]
         x = x.index_select(-dim, torch.arange(-before, size + after).clamp(0, size - 1))
     return x
+
+
+@rewrite(aten.to.dtype, aten.to.dtype_layout, aten.to.device)
+def cast(x: Tensor, dtype: torch.dtype | None, copy: bool) -> Tensor:
+    """torch's own asks about the memory format, which assumes things of the sizes."""
+    return x if dtype in (None, x.dtype) and not copy else aten._to_copy(x, dtype=dtype)

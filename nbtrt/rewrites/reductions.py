@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from nbtrt.rewrites.registry import rewrite
-from nbtrt.rewrites.tools import aten, equals_extreme, first_where, limit_work, positions
+from nbtrt.rewrites.tools import (
+    aten,
+    equals_extreme,
+    first_where,
+    limit_work,
+    may_be_empty,
+    positions,
+)
 
 _TIES = "TensorRT leaves the order of ties open; the first is found by comparison"
 
@@ -54,7 +61,7 @@ def logsumexp(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
     aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction
 )
 def variance(op: Any, x: Tensor, dim: Any, correction: Any, keepdim: bool) -> Any:
-    dims = _dims(x, dim)
+    dims, dtype, x = _dims(x, dim), x.dtype, x.float()  # squares overflow float16
     count = math.prod(x.shape[d] for d in dims)
     deviation = x - x.mean(dims, keepdim=True)
     freedom = (
@@ -62,13 +69,17 @@ def variance(op: Any, x: Tensor, dim: Any, correction: Any, keepdim: bool) -> An
     ).clamp(min=0)
     spread = (deviation * deviation).mean(dims, keepdim=keepdim) * (count / freedom).to(x.dtype)
     spread = spread.sqrt() if "std" in str(op) else spread
-    return (spread, x.mean(dims, keepdim=keepdim)) if "mean" in str(op) else spread
+    mean = x.mean(dims, keepdim=keepdim).to(dtype)
+    return (spread.to(dtype), mean) if "mean" in str(op) else spread.to(dtype)
 
 
 @rewrite(aten.mean.default, aten.mean.dim)
 def mean(x: Tensor, dtype: torch.dtype | None, dim: Any = None, keepdim: bool = False) -> Tensor:
     x = x.to(dtype or x.dtype)
-    return x.mean(_dims(x, dim), keepdim) if x.dim() else x.clone()
+    dims = _dims(x, dim)
+    if any(may_be_empty(x.shape[d]) for d in dims):  # the mean of nothing is NaN, not 0
+        return x.sum(dims, keepdim) / x.new_full((), math.prod(x.shape[d] for d in dims))
+    return x.mean(dims, keepdim) if dims else x.clone()
 
 
 @rewrite(aten._cdist_forward.default, aten.cdist.default, reason="written as a norm of differences")

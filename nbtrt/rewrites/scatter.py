@@ -157,3 +157,23 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     index = (mask.reshape(-1).long().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.reshape(-1).index_select(0, index).reshape(x.shape), x)
+
+
+@rewrite(aten.embedding_bag, reason="TensorRT has no bags; rows are gathered, then reduced by bag")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> list[Tensor]:
+    """Only the first result: the others serve the backward pass."""
+    rows = weight.index_select(0, indices)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    bags = (torch.arange(indices.shape[0])[:, None] >= offsets).long().sum(1) - 1
+    if padding_idx is not None and padding_idx >= 0:
+        bags = torch.where(indices == padding_idx, -1, bags)
+    empty = weight.new_zeros(offsets.shape[0] - include_last_offset, weight.shape[1])
+    return [_accumulate(empty, 0, bags[:, None], rows, ("sum", "mean", "amax")[mode], False)]

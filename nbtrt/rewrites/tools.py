@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -28,6 +29,11 @@ def smallest(size: Any) -> int:
 
 def largest(size: Any) -> int:
     return size if isinstance(size, int) else BOUNDS.get()(size)[1]
+
+
+def may_be_empty(size: Any) -> bool:
+    """Unlike `smallest`, asking this does not tie the translation to the present ranges."""
+    return not statically_known_true(size > 0)
 
 
 def is_fixed(*sizes: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from nbtrt.calls import Call, argument_names, dtype_name, same_value
+from nbtrt.calls import Call, argument_names, dtype_name, frozen_copy, same_value
 from nbtrt.errors import InputError
 from nbtrt.shapes.misfit import explain_misfit
 from nbtrt.shapes.ranges import Point
@@ -29,6 +29,7 @@ class Contract:
     dtypes: dict[str, torch.dtype]
     space: ShapeSpace
     devices: tuple[torch.device, ...] = (torch.device("cpu"),)
+    key_order: list[str] | None = None  # set if the model reads a dict in order
     _bindings: dict[Any, Any] = field(default_factory=dict, init=False)
     _accepted: dict[Any, tuple[int, Point]] = field(default_factory=dict, init=False)
 
@@ -42,7 +43,7 @@ class Contract:
         return cls(
             call.signature,
             {name: flatten(value)[1] for name, value in call.arguments.items()},
-            {path: x for path, x in call.leaves.items() if not isinstance(x, torch.Tensor)},
+            {p: frozen_copy(x) for p, x in call.leaves.items() if not isinstance(x, torch.Tensor)},
             {path: tensor.dtype for path, tensor in call.tensors.items()},
             space,
             tuple(dict.fromkeys([torch.device("cpu"), *devices])),
@@ -88,6 +89,8 @@ class Contract:
         for place, path in self._frozen_places:
             if not same_value(leaves[place], self.frozen[path]):
                 self._refuse_change(path, leaves[place], self.frozen[path])
+        if self.key_order:
+            self._check_order(Call(self.signature, args, kwargs), self.key_order)
         tensors = [leaves[place] for place in self._tensor_places]
         try:
             key = tuple([(x.shape, x.dtype, x.device, x.layout) for x in tensors])
@@ -108,6 +111,15 @@ class Contract:
         ]
         self._bindings[form] = wanted, extra
         return wanted, extra
+
+    @staticmethod
+    def _check_order(call: Call, wanted: list[str]) -> None:
+        given = call.key_order
+        if [p for p in given if p in wanted] != [p for p in wanted if p in given]:
+            raise InputError(
+                f"The call holds {', '.join(given)}, but the model's result depends on the order "
+                f"of those keys, and it was converted for {', '.join(wanted)}. Keep that order."
+            )
 
     def _refuse_change(self, name: str, came: Any, frozen: Any) -> NoReturn:
         if isinstance(came, torch.Tensor):

@@ -12,7 +12,7 @@ from nbtrt.build.preflight import Target
 from nbtrt.report import Report
 from nbtrt.runtime.contract import Contract
 from nbtrt.runtime.engine import Engine
-from nbtrt.runtime.program import Program
+from nbtrt.runtime.program import Program, Watcher
 from nbtrt.runtime.stitched import Stitched
 from nbtrt.settings import Settings
 
@@ -28,7 +28,13 @@ class Converted:
     source: Any = None  # what it can be converted from again; a loaded module has none
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.body(*self.contract.admit(args, kwargs))
+        return self.run(args, kwargs)
+
+    def run(self, args: Any, kwargs: Any, watch: Watcher | None = None) -> Any:
+        tensors, profile, point = self.contract.admit(args, kwargs)
+        if isinstance(self.body, Stitched):
+            return self.body.run(args, kwargs, tensors, watch)
+        return self.body(tensors, profile, point, watch)
 
     def twin(
         self,

@@ -18,6 +18,7 @@ from nbtrt.errors import ExecutionError
 from nbtrt.storage.cache import Cache, key_of
 
 ALIGNMENT = 256
+_SHAPE_TENSOR_LIMIT = 64
 _DTYPES = {
     "FLOAT": torch.float32,
     "HALF": torch.float16,
@@ -39,6 +40,7 @@ class _Binding:
     address: int = 0
     shape: tuple[int, ...] = ()  # of an output, at the current input shapes
     allocator: Any = None
+    scratch: Any = None
 
 
 class TensorRTExecutor:
@@ -72,6 +74,8 @@ class TensorRTExecutor:
             self._placeholder = allocate((ALIGNMENT,), torch.uint8, self._device)
         self._inputs = self._bindings(blueprint.inputs, trt.TensorIOMode.INPUT)
         self._outputs = self._bindings(blueprint.outputs, trt.TensorIOMode.OUTPUT)
+        for binding in (b for b in self._outputs if b.sets_shapes):
+            binding.scratch = allocate((_SHAPE_TENSOR_LIMIT,), binding.dtype, binding.device)
         self._last_stream: Any = None
         self._profile = 0
         self._bound_for: Any = None
@@ -177,6 +181,9 @@ class TensorRTExecutor:
                 )
                 binding.address = 0
                 self._set_address(binding, tensor)
+            # infer_shapes writes such an output, and its last address now belongs to the caller.
+            for binding in (b for b in self._outputs if b.scratch is not None):
+                self._set_address(binding, binding.scratch)
             missing = context.infer_shapes()
         except RuntimeError as error:
             self._check(False, f"work out the shapes ({error})")

@@ -41,6 +41,8 @@ def named_results(op: Op, results: Sequence[Any]) -> Values:
 def run_op(op: Op, values: Values, sizes: dict[str, Any], device: torch.device) -> None:
     """Run one op, adding its results to `values` and the sizes that it reveals to `sizes`."""
     results = call_op(op, values, sizes, device)
+    if op.results and len(results) != len(op.outputs):
+        raise ValueError(f"{op.target} gives {len(results)} results, not {len(op.outputs)}")
     values.update(named_results(op, results))
     for name, index, axis in op.binds:
         sizes[name] = results[index] if axis is None else results[index].shape[axis]

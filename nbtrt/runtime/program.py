@@ -53,7 +53,9 @@ class Program:
         torch_ops = [step for step in steps if isinstance(step, Op)]
         read = {name for op in torch_ops for name in op.inputs} | graph.needed_at_end
         held = graph.constants | (state or {})
-        self.state = {name: held[name].to(device) for name in graph.updates if name in held}
+        self.state = {
+            name: held[name].to(device, copy=True) for name in graph.updates if name in held
+        }
         self._constants = {
             name: x.to(device) for name, x in graph.constants.items() if name in read
         }
@@ -91,9 +93,9 @@ class Program:
         if self._is_plain:
             leaves = self._run(tensors, profile, point, watch)
         else:
-            with self._lock or contextlib.nullcontext(), _plain_torch(self.device):
+            with self._lock or contextlib.nullcontext(), plain_torch(self.device):
                 leaves = self._run(tensors, profile, point, watch)
-        home = tensors[0].device if tensors else self.device
+        home = _home_of(tensors) if tensors else self.device
         if home != self.device or self.graph.cpu_outputs:
             leaves = [
                 x.to("cpu" if i in self.graph.cpu_outputs else home)
@@ -139,7 +141,7 @@ class Program:
             if not step.ops:
                 raise
             values |= {n: x for n, x in self.graph.constants.items() if n not in values}
-            with _plain_torch(self.device):
+            with plain_torch(self.device):
                 for op in step.ops:
                     self._run_in_torch(op, values, sizes)
             return
@@ -198,6 +200,14 @@ class Program:
         ]
 
 
+def _home_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+    """As in torch, a CPU scalar among CUDA inputs does not bring the result to the CPU."""
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return tensor.device
+    return tensors[0].device
+
+
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     def span(x: torch.Tensor) -> tuple[int, int]:
         reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
@@ -208,7 +218,7 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _plain_torch(device: torch.device) -> Iterator[None]:
+def plain_torch(device: torch.device) -> Iterator[None]:
     """Engines ignore the caller's autograd and autocast, so the ops between them must too."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield

@@ -40,6 +40,7 @@ def describe(converted: Converted, writer: Writer) -> dict[str, Any]:
         "arguments": encode(contract.layouts),
         "frozen": encode(contract.frozen),
         "dtypes": encode(contract.dtypes),
+        "key_order": contract.key_order,
         "axes": contract.space.axes,
         "profiles": [{n: astuple(span) for n, span in p.items()} for p in contract.space.profiles],
         "settings": settings,
@@ -135,6 +136,7 @@ def restore(
         decode(data["frozen"]),
         decode(data["dtypes"]),
         _space(data),
+        key_order=data["key_order"],
     )
     if "program" in data:
         body: Program | Stitched = _restore_program(data["program"], reader, target, settings)
@@ -145,7 +147,7 @@ def restore(
             path: [restore(variant, reader, target, placement, None) for variant in variants]
             for path, variants in python["parts"].items()
         }
-        body = Stitched(own, parts, contract, torch.device("cpu"))
+        body = Stitched(own, parts, torch.device("cpu"))
     report = Report.from_dict(data["report"])
     return Converted(contract, body, report, target, settings, decode(data["attributes"]))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nbtrt import limits, torch_private
-from nbtrt.capture.pooling import general_shape_rules
+from nbtrt.capture.shape_rules import general_shape_rules
 from nbtrt.graph import TensorType, transform, walk
 from nbtrt.rewrites import tools
 from nbtrt.shapes.ranges import Profile, bounds_over, corner, holds

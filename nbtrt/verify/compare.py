@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -50,6 +51,7 @@ def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Comparison:
 def _same_leaf(value: Any, reference: Any) -> bool:
     # An object that forward makes anew, with no notion of equality, can only be told by its class.
     is_opaque = type(value) is type(reference) and type(value).__eq__ is object.__eq__
+    is_opaque |= type(value) is type(reference) and isinstance(value, set | deque)
     return is_opaque or same_value(value, reference)
 
 

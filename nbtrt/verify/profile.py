@@ -84,7 +84,11 @@ def _by_op(conversion: WholeConversion, program: Program) -> list[LayerError]:
             return
         place = (op.site.module, op.site.op, op.site.line.source)
         if row := _row(
-            place, replay.values[name], values[name], conversion.rounding, conversion.tolerance
+            place,
+            replay.values[name],
+            values[name],
+            conversion.verifier.rounding,
+            conversion.verifier.tolerance,
         ):
             if rows and rows[-1].module == row.module and not rows[-1].diverges:
                 rows.pop()
@@ -110,7 +114,7 @@ def _by_part(body: Stitched, subject: Subject, tolerance: Tolerance) -> list[Lay
                 seen.extend((path, tensor.clone()) for tensor in tensors_in(result))
 
             module.get_submodule(path).register_forward_hook(note)
-        outcome_of(module, subject.example.call.copy(body.device))
+        outcome_of(module, subject.example.call.moved(body.device))
         return seen
 
     actual, expected = results_of(body.twin().module), results_of(body.plain_module())

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from nbtrt.calls import Call
+from nbtrt.capture.index_checks import checking_indices
 from nbtrt.capture.lines import line_of
 from nbtrt.capture.snapshot import reference_mode
 from nbtrt.errors import CaptureError, ShapeError, first_line
@@ -313,5 +314,5 @@ def _run_watching_shapes(
             if traced != real:
                 unstable[op] = f"its result has shape {real} in place of {traced}"
 
-    with reference_mode():
+    with reference_mode(), checking_indices():
         return run_graph(graph, list(call.tensors.values()), point, device, watch), unstable

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nbtrt.calls import Call
+from nbtrt.capture.index_checks import checking_indices
 from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point
@@ -43,7 +44,9 @@ def outcome_of(model: Callable[..., Any], call: Call) -> Outcome:
 
 
 def run_original(module: nn.Module, call: Call) -> Outcome:
-    return outcome_of(scratch_copy(module), call)
+    model = scratch_copy(module)
+    with checking_indices():
+        return outcome_of(model, call)
 
 
 def _candidates(call: Call, vary: bool) -> Iterator[Call]:

@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch import nn
 import nbtrt
 from nbtrt.calls import Call, signature_of
 from nbtrt.capture.export import capture
+from nbtrt.capture.index_checks import IndexChecks
 from nbtrt.graph import walk
 from nbtrt.runtime.interpreter import run_graph
 from nbtrt.shapes.space import resolve
@@ -20,6 +23,7 @@ class MakesTensors(nn.Module):
         return x + steps + torch.ones(x.shape[0], 1, device=x.device), (x * 2).cpu()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="fake CUDA tensors need a driver there")
 def test_cuda_devices_are_retargeted():
     with FakeTensorMode():
         x = torch.empty(3, 4, device="cuda")
@@ -140,3 +144,61 @@ def test_constants_are_computed_once():
     fast = nbtrt.convert(model, torch.randn(2, 3))
     assert fast.report.coverage == 1
     assert "aten.linalg_inv" in {row.op for row in rows(fast, "rewritten")}
+
+
+class HiddenState(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.layer = how, nn.Linear(4, 4)
+        self.notes = types.SimpleNamespace(last=0)
+        self.register_buffer("last", None if how == "none at first" else torch.zeros(2, 4))
+
+    def forward(self, x):
+        y = self.layer(x) + self.notes.last + (0 if self.last is None else self.last)
+        if self.how == "none at first":
+            self.last = y
+        elif self.how == "data":
+            self.last.data = y
+        else:
+            self.notes.last = y
+        return y
+
+
+@pytest.mark.parametrize("how", ["none at first", "data", "helper object"])
+def test_state_that_a_trace_misses(how):
+    model = HiddenState(how).eval()
+    fast = nbtrt.convert(model, torch.randn(2, 4), verify=False)
+    assert model.notes.last == 0
+    for _ in range(3):
+        assert_same(fast, model, torch.randn(2, 4))
+
+
+def test_a_number_of_pieces_that_depends_on_the_size():
+    model = Sandwich(lambda x: torch.cat([piece * 2 for piece in x.chunk(2)]))
+    fast = nbtrt.convert(model, torch.randn(4, 4), shapes={"x": "1:8,4"})
+    for batch in range(1, 9):
+        assert_same(fast, model, torch.randn(batch, 4))
+
+
+@pytest.mark.filterwarnings("ignore:NOTHING")
+def test_a_returned_closure_holds_real_tensors():
+    fast = nbtrt.convert(Function(lambda x: lambda: x + 1), torch.zeros(1))
+    assert fast(torch.ones(1))().tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda x, i: torch.embedding(x, i),
+        lambda x, i: x[:, i],
+        lambda x, i: x.gather(0, i[None]),
+        lambda x, i: x.clone().index_add_(0, i, x[:1]),
+        lambda x, i: x.index_put((i,), x[0]),
+    ],
+)
+def test_indices_are_checked_before_a_gpu_would_assert(lookup):
+    x = torch.randn(3, 3)
+    with IndexChecks():
+        assert lookup(x, torch.tensor([2])).numel()
+        with pytest.raises(IndexError, match="for a size of 3"):
+            lookup(x, torch.tensor([3]))

@@ -84,3 +84,20 @@ def test_a_part_takes_unseen_shapes_in_torch():
 def test_without_fallback_the_line_is_named():
     with pytest.raises(nbtrt.NbtrtError, match=r"helpers\.py:\d+ \(`if x\.mean"):
         nbtrt.convert(Router(), torch.rand(2, 4), fallback=False)
+
+
+def test_a_part_that_the_python_changes_later_goes_back_to_torch():
+    class Tuning(Router):
+        def forward(self, x):
+            if x[0, 0].item() == 41:
+                self.warm.function = torch.tanh
+            if x[0, 0].item() == 42:
+                self.cold.last.bias = nn.Parameter(torch.ones(3))
+            return self.warm(x) + self.cold(x)
+
+    model = Tuning()
+    fast = nbtrt.convert(model, torch.rand(2, 4))
+    assert len(fast.engines) == 2
+    for value in (1.0, 41.0, 42.0, 1.0):
+        assert_same(fast, model, torch.full((2, 4), value))
+    assert_same(copy.deepcopy(fast), model, torch.rand(2, 4))

@@ -151,3 +151,16 @@ def test_int8_on_photographs(resnet18):
 def test_int8_without_good_data(calibration, message):
     with pytest.raises(nbtrt.NbtrtError, match=message):
         nbtrt.convert(Sandwich(), torch.randn(2, 4), precision="int8", calibration=calibration)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.functional.normalize,
+        lambda x: x / x.sum(1, keepdim=True).clamp(min=1e-9),
+        lambda x: x * (x.square().mean(1, keepdim=True) + 1e-12).rsqrt(),
+    ],
+)
+def test_an_epsilon_survives_though_the_example_does_not_need_it(function):
+    fast = nbtrt.convert(Function(function), torch.rand(2, 8) + 1, precision="fp16")
+    assert not fast(torch.zeros(2, 8)).any()

@@ -91,6 +91,7 @@ OTHERS = {
     "median": lambda x: (x.median(), x.median(0).values, x.kthvalue(2, 1).values),
     "index_add": lambda x: x.index_add(0, (x[:, 0] > 0).long(), x, alpha=2),
     "masked write": masked_write,
+    "take_along_dim": lambda x: x.take_along_dim(x.argmax(1, keepdim=True), 1),
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 3),
     "views across axis 0": lambda x: (
         x.reshape(3, -1).t().flatten()[1::2],
@@ -145,3 +146,17 @@ def test_a_rewrite_that_would_cost_too_much_declines():
     model = Function(lambda x: (x @ x.t()).flatten().sort().values)
     (row,) = rows(nbtrt.convert(model, torch.randn(200, 4)), "torch")
     assert (row.op, "steps" in row.reason) == ("aten.sort", True)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag(mode):
+    bag = nn.EmbeddingBag(9, 3, mode=mode, padding_idx=1).eval()
+    whole(bag, torch.tensor([4, 1, 2, 2, 7, 1]), torch.tensor([0, 3, 3, 5]))
+
+
+def test_edges_of_the_number_line():
+    zeros = torch.tensor([0.0, -0.0, 1, -1])
+    whole(Pair(torch.atan2), zeros[:, None].expand(4, 4), zeros.expand(4, 4))
+    whole(Function(torch.var), torch.tensor([0.0] * 15 + [512]).half())
+    model = Function(lambda x: x.mean(0))
+    assert_same(whole(model, torch.ones(2, 3), shapes={"x": "0:4,3"}), model, torch.ones(0, 3))

@@ -8,7 +8,7 @@ from torch import nn, ones
 
 import nbtrt
 from nbtrt.module import conversion_of, live_modules
-from tests.helpers import Router, Sandwich, assert_same, twist
+from tests.helpers import Function, Pair, Router, Sandwich, assert_same, twist
 
 
 class Model(nn.Module):
@@ -111,3 +111,27 @@ def test_engines_are_freed_without_waiting_for_the_collector(make, by_closing):
         assert engines and not any(engine() for engine in engines)
     finally:
         gc.enable()
+
+
+def test_the_order_of_keys_matters_only_if_the_model_reads_it(tmp_path):
+    given, swapped = {"a": ones(2), "b": ones(2) * 2}, {"b": ones(2) * 2, "a": ones(2)}
+    by_name = Function(lambda x: x["a"] - x["b"])
+    assert_same(nbtrt.convert(by_name, (given,)), by_name, swapped)
+    nbtrt.convert(Function(lambda x: torch.cat(list(x.values()))), (given,)).save(tmp_path / "m")
+    in_order = nbtrt.load(tmp_path / "m")
+    assert in_order(given).tolist() == [1, 1, 2, 2]
+    with pytest.raises(nbtrt.NbtrtError, match="order of those keys"):
+        in_order(swapped)
+
+
+def test_a_frozen_object_that_was_changed_in_place():
+    class Options:
+        def __init__(self):
+            self.scale = 2
+
+    options = Options()
+    fast = nbtrt.convert(Pair(lambda x, y: x * y.scale), (ones(2), options))
+    assert fast(ones(2), options).tolist() == fast(ones(2), Options()).tolist() == [2, 2]
+    options.scale = 5
+    with pytest.raises(nbtrt.NbtrtError, match="only tensors can change"):
+        fast(ones(2), options)

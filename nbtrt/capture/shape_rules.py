@@ -1,6 +1,6 @@
-"""Shape rules for pooling that hold at every size, to stand in for torch's while tracing.
+"""Shape rules that hold at every size, to stand in for torch's while tracing.
 
-torch's 1-D pools fix their length, and its rule for ceil_mode branches on the example's size.
+Its 1-D pools and take_along_dim fix their sizes, and its ceil_mode branches on the example's.
 """
 
 from __future__ import annotations
@@ -40,10 +40,19 @@ def _adaptive_average(x: torch.Tensor, size: Any) -> torch.Tensor:
     return aten._adaptive_avg_pool2d(x.unsqueeze(-2), [1, *size]).squeeze(-2)
 
 
+def _take_along(x: torch.Tensor, indices: torch.Tensor, dim: int | None = None) -> torch.Tensor:
+    if dim is None:
+        return x.reshape(-1).gather(0, indices.reshape(-1))
+    shape = list(torch.broadcast_shapes(x.select(dim, 0).shape, indices.select(dim, 0).shape))
+    shape.insert(dim % x.dim(), -1)
+    return x.expand(shape).gather(dim, indices.expand(shape) % x.shape[dim])
+
+
 def general_shape_rules() -> contextlib.AbstractContextManager[None]:
     kernels = {
         aten.max_pool1d.default: _max_pool,
         aten.adaptive_avg_pool1d.default: _adaptive_average,
+        aten.take_along_dim.default: _take_along,
     }
     return torch_private.traced_with(kernels, _window_count)
 
