@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nbtrt.calls import Call, signature_of
-from nbtrt.capture.snapshot import snapshot
+from nbtrt.capture.snapshot import nesting_encoders, snapshot
 from nbtrt.conversion import NOTHING_CONVERTED, run_conversion
 from nbtrt.errors import OptionError
 from nbtrt.job import Progress
@@ -145,6 +145,14 @@ def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> Source:
     copies = {key: private_call(Call.of(signature, *call)) for key, call in distinct.items()}
     copies = {key: same_form(copies[id(calls[0])], call) for key, call in copies.items()}
     source = Source(snapshot(module), [copies[id(call)] for call in calls])
+    inputs = list(source.example.tensors.values())
+    if nesting_encoders(module) and (
+        len(inputs) > 1 or not all(x.is_floating_point() for x in inputs)
+    ):
+        source.notices.append(
+            "At padded positions, nn.TransformerEncoder gives the values that torch computes "
+            "with gradients on, not the zeros of its nested-tensor shortcut."
+        )
     if any(part.training for part in module.modules()):
         source.notices.append(
             "The module is in training mode. It was converted as in eval mode, and is itself "

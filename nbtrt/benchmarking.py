@@ -100,9 +100,7 @@ class _Bench:
             call = Call.of(contract.signature, args, kwargs)
             call = contract.call_with(contract.admit(call.args, call.kwargs)[0])
         elif source is None:
-            raise OptionError(
-                "A loaded module holds no example. Pass one: benchmark(fast, args=(x,))."
-            )
+            raise OptionError("A loaded module holds no example. Pass one as args= (--args $x).")
         else:
             shapes = contract.space.shapes_at(corner(contract.space.profiles[0], "opt"))
             call = samples.resized(source.example, shapes).moved(self.device)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nbtrt.report import Accuracy, OpRow, Report, by_op
 
-_SITES_SHOWN = 5
+_SITES_SHOWN = 3
 
 
 def percent(share: float) -> str:
@@ -45,7 +45,7 @@ def site_text(row: OpRow) -> str:
         filter(None, [row.module and f"in {row.module}", row.source and f"at {row.source}"])
     )
     lines = [f"{row.op}{f' ×{row.count}' if row.count > 1 else ''} {place}: {row.reason}"]
-    labelled = (("line", row.code), ("words", row.detail), ("try", row.cure))
+    labelled = (("line", row.code), ("detail", row.detail), ("try", row.cure))
     return "\n".join(lines + [f"    {label}: {text}" for label, text in labelled if text])
 
 
@@ -77,12 +77,14 @@ def report_text(report: Report) -> str:
         for sites in groups
     ]
     lines += ["", table(("op", "count", "status", "module", "source", "reason"), rows)]
-    blockers = [sites for sites in groups if sites[0].status == "torch"]
-    lines += ["", "Not in TensorRT:"] if blockers else []
-    for sites in blockers:
+    causes: dict[tuple[str, str], list[OpRow]] = {}
+    for row in (row for row in report.ops if row.status == "torch"):
+        causes.setdefault((row.reason, row.detail), []).append(row)
+    lines += ["", "Not in TensorRT:"] if causes else []
+    for sites in causes.values():
         lines += map(site_text, sites[:_SITES_SHOWN])
         if len(sites) > _SITES_SHOWN:
-            lines.append(f"... and {len(sites) - _SITES_SHOWN} more sites in report.ops")
+            lines.append(f"... and {len(sites) - _SITES_SHOWN} more with this cause, in report.ops")
     kept = [row for row in report.ops if row.precision_note]
     lines += ["", "Kept in float32:"] if kept else []
     for sites in by_op(kept):

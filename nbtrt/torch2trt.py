@@ -17,7 +17,7 @@ from nbtrt.conversion import check_shapes, run_conversion, space_for
 from nbtrt.errors import OptionError, did_you_mean
 from nbtrt.shapes.spec import AxisSpec, parse_spec
 from nbtrt.structure import map_tensors, tensors_in
-from nbtrt.verify.ranges import NarrowerRange
+from nbtrt.verify.allowed import NarrowerRange
 
 __all__ = ["ListDataset", "TRTModule", "TensorBatchDataset", "tensorrt_converter", "torch2trt"]
 

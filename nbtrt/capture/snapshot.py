@@ -47,7 +47,16 @@ def snapshot(module: nn.Module) -> nn.Module:
             raise OptionError(f"{name} is not initialised yet. Call the module once, then convert.")
         if tensor.is_meta:
             raise OptionError(f"{name} is on the meta device. Load the weights, then convert.")
-    return _Copier(_cloned).copy(module).eval()
+    copied = _Copier(_cloned).copy(module).eval()
+    for encoder in nesting_encoders(copied):
+        encoder.use_nested_tensor = False
+    return copied
+
+
+def nesting_encoders(module: nn.Module) -> list[nn.TransformerEncoder]:
+    """Those that, given a padding mask and no gradient, switch to nested tensors."""
+    encoders = (part for part in module.modules() if isinstance(part, nn.TransformerEncoder))
+    return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
 
 
 def scratch_copy(module: nn.Module) -> nn.Module:

@@ -26,9 +26,10 @@ from nbtrt.runtime.converted import Converted
 from nbtrt.runtime.stitched import Stitched
 from nbtrt.selection import is_inside
 from nbtrt.shapes import samples
+from nbtrt.shapes.ranges import corner
 from nbtrt.shapes.space import learn, resolve
 from nbtrt.source import Source
-from nbtrt.verify.checking import Tally, unverified_notes
+from nbtrt.verify.checking import Tally, affordability, unverified_notes
 from nbtrt.verify.compare import compare
 from nbtrt.verify.reference import Sample, outcome_of
 from nbtrt.verify.tolerance import arithmetic, tolerance_for
@@ -70,6 +71,7 @@ class PartwiseConversion:
         subject = self.subject
         with self.job.stage("capture"):
             calls = [sample.call for sample in self.checklist]
+            calls += self._one_axis_at_a_time()
         # These reach branches that the example does not take.
         calls += [samples.scaled(calls[0], factor) for factor in (-1, 0, 30)]
         calibration = [call.placed_like(calls[0]) for call, _ in subject.calibration]
@@ -93,6 +95,19 @@ class PartwiseConversion:
             for path, forms in found.items():
                 self._convert_part(path, forms)
 
+    def _one_axis_at_a_time(self) -> list[Call]:
+        """A model that resizes its input gives its parts new shapes only at a new aspect ratio."""
+        subject = self.subject
+        is_affordable = affordability(subject.space, subject.example.point, None)
+        points = [
+            corner(profile, others) | {name: getattr(profile[name], own)}
+            for profile in subject.space.profiles
+            for name in (profile if len(profile) > 1 else ())
+            for own, others in (("max", "min"), ("min", "max"))
+        ]
+        distinct = {str(point): point for point in points if is_affordable(point)}
+        return [subject.range_check().sample(point).call for point in distinct.values()]
+
     def _convert_part(self, path: str, forms: list[Uses]) -> None:
         if self.subject.kept.has_module(path) or self._is_small(path, forms[0]):
             self.small.add(path)
@@ -102,6 +117,8 @@ class PartwiseConversion:
         except (CaptureError, ShapeError) as error:
             self.uncaptured[path] = str(error)
             return
+        except AccuracyError as error:
+            raise AccuracyError(f"In the submodule {path}, converted by itself: {error}") from None
         self.parts[path] = variants
 
     def _submodule(self, path: str) -> Any:
@@ -212,7 +229,7 @@ class PartwiseConversion:
         owner = max((path for path in self.uncaptured if is_inside(site.module, path)), key=len)
         return refusals.Refusal(
             f"it is in the Python of {owner or 'the model'}, which cannot be captured",
-            "Move the tensor code into submodules, or use torch.where in place of the branch.",
+            "Tensor code converts once it is in a submodule of its own, apart from that cause.",
             self.uncaptured[owner],
         )
 

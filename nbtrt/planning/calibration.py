@@ -11,10 +11,10 @@ from nbtrt.calls import Call
 from nbtrt.capture.snapshot import reference_mode
 from nbtrt.errors import OptionError
 from nbtrt.graph import Graph, Value
-from nbtrt.report_text import format_shapes
 from nbtrt.runtime.interpreter import resolve, run_op
 from nbtrt.runtime.preview import to_numpy
 from nbtrt.shapes import samples
+from nbtrt.shapes.misfit import explain_misfit
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.translate.assembly import Segment
@@ -28,8 +28,8 @@ def fitted(calls: Sequence[Call], space: ShapeSpace) -> list[tuple[Call, Point]]
             point = space.point_of(piece.shapes)
             if point is None:
                 raise OptionError(
-                    f"A calibration batch has {format_shapes(call.shapes)}, and the shapes allow "
-                    f"{space.as_text()}. Only axis 0 may differ: resize the data or widen --shape."
+                    f"A calibration batch does not fit. {explain_misfit(space, piece.shapes)[0]} "
+                    "Only axis 0 may differ: resize the data, or widen --shape."
                 )
             found.append((piece, point))
     return found

@@ -164,7 +164,12 @@ class Verifier:
         is_last = self._drifts == _DRIFT_ROUNDS and self.settings.precision == "fp32"
         suspects = self.graph.ops if is_last else self.graph.upstream([start] if start else [])
         before = [op for op in suspects if op in planner.fragments]
-        where = f"{start.site.op} at {start.site.line}" if start and start.site else "the output"
+        site = start.site if start else None
+        where = (
+            f"{site.op} in {site.module or 'the top module'} at {site.line}"
+            if site
+            else "the output"
+        )
         may_mend = self.tolerance is self.rounding and self._drifts <= _DRIFT_ROUNDS
         low = [op for op in before if planner.runs_low(op) and op.name not in planner.pinned]
         if may_mend and low and self.settings.precision != "int8":
@@ -187,5 +192,6 @@ class Verifier:
             raise AccuracyError(
                 f"On {sample.label} ({format_shapes(sample.call.shapes)}) in "
                 f"{self.job.target.executor}, {mismatch}. No single op is wrong; the error grows "
-                f"too large at {where}. Either {cures}, or widen rtol= and atol= (--rtol, --atol)."
+                f"too large at {where}. Either {cures}, or widen rtol= and atol= (--rtol, "
+                "--atol). With verify=False, .error_by_module() shows the error along the model."
             )

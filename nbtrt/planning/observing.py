@@ -68,6 +68,8 @@ def outermost_calls(
             return
         with contextlib.suppress(NbtrtError):  # arguments that cannot be taken apart
             call = Call(signature_of(module.get_submodule(path).forward), args, kwargs)
+            if any(x.is_nested or x.layout is not torch.strided for x in call.tensors.values()):
+                return
             kinds = [
                 (x.dtype, x.dim()) if isinstance(x, torch.Tensor) else repr(x)
                 for x in call.leaves.values()
@@ -116,7 +118,10 @@ class _Counting(torch_private.TorchDispatchMode):
         name = op_name(func)
         if name.startswith("prim.") or any(word in name for word in _NOT_COMPUTING):
             return result
-        shapes = ([x.shape for x in walk(v) if isinstance(x, torch.Tensor)] for v in (args, result))
+        shapes = (
+            [x.shape for x in walk(v) if torch.is_tensor(x) and not x.is_nested]
+            for v in (args, result)
+        )
         work = flops(name, *shapes)
         part = next((path for path in self._stack if path in self._parts), None)
         if part is None:

@@ -18,8 +18,9 @@ from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.source import Source
 from nbtrt.structure import Layout
+from nbtrt.verify.allowed import RangeCheck
 from nbtrt.verify.checking import Checklist
-from nbtrt.verify.ranges import Findings, RangeCheck, implied_ties
+from nbtrt.verify.ranges import Findings, check_graph, implied_ties
 from nbtrt.verify.reference import Sample, run_original
 from nbtrt.verify.side_effects import SideEffects, observe
 from nbtrt.verify.tolerance import DEFAULTS, Tolerance, arithmetic
@@ -92,7 +93,7 @@ class Subject:
             return tied.traced()
         check, home = self.range_check(graph), self.source.home
         try:
-            findings = check.of_graph(graph, layout, home, self.exact_tolerance)
+            findings = check_graph(check, graph, layout, home, self.exact_tolerance)
         except CaptureError:
             # A trace kept from other ranges may have taken a branch that these never do.
             if not self.source.forget_trace_of_other_sizes(call, self.space, self.kept):

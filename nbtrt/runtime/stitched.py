@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,8 @@ Parts = Mapping[str, Sequence["Converted"]]
 class _Switch:
     """A submodule's forward: the first conversion that takes the call, or else its own code."""
 
-    def __init__(self, module: nn.Module, variants: Sequence[Converted]) -> None:
+    def __init__(self, path: str, module: nn.Module, variants: Sequence[Converted]) -> None:
+        self._path, self._has_warned = path, False
         self._module = weakref.ref(module)  # a cycle would keep the engines past `del`
         self.own, self._variants = vars(module).get("forward"), variants
         self.watch: Watcher | None = None
@@ -47,12 +49,19 @@ class _Switch:
         return True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        misfit = "The model has changed it since the conversion."
         for variant in self._variants if self.is_current() else ():
             try:
                 variant.contract.admit(args, kwargs)
-            except InputError:
+            except InputError as error:
+                misfit = str(error).partition(" To allow it")[0]
                 continue
             return variant.run(args, kwargs, self.watch)
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The submodule {self._path} runs in torch for this call. {misfit}", stacklevel=2
+            )
         module: Any = self._module()
         return (self.own or type(module).forward.__get__(module))(*args, **kwargs)
 
@@ -68,7 +77,7 @@ class Stitched:
     def __init__(self, module: nn.Module, parts: Parts, device: torch.device) -> None:
         """Takes `module` for its own: it is run, and its state moves on."""
         self.module, self._parts, self.device = module, parts, device
-        self._switches = {p: _Switch(module.get_submodule(p), v) for p, v in parts.items()}
+        self._switches = {p: _Switch(p, module.get_submodule(p), v) for p, v in parts.items()}
         for path, switch in self._switches.items():
             module.get_submodule(path).forward = switch
 

@@ -64,11 +64,14 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
         for owner, spec in space.specs()[nearest].items()
     }
     flags = " ".join(f"--shape {shlex.quote(owner)} {spec}" for owner, spec in widened.items())
+    own = span(nearest, (name, axis))
     several = " No one profile takes all of this call's sizes." if len(numbers) > 1 else ""
     return (
         f"Axis {axis} of {name} is {shapes[name][axis]} (shape {shapes[name]}), but its spec "
         f"allows {allowed}.{several}",
-        f"To allow it, convert with {flags} (in Python, shapes={widened}).",
+        "Pad the input to such a size."
+        if (shapes[name][axis] - own.min) % own.step
+        else f"To allow it, convert with {flags} (in Python, shapes={widened}).",
     )
 
 

@@ -89,14 +89,16 @@ def scaled(call: Call, factor: float) -> Call:
 
 
 def odd_point(profile: Profile, ceiling: Point) -> Point:
-    """Sizes between the ends that are odd where they can be, and are not opt."""
-    point = {}
+    """Sizes between the ends: unlike each other, odd, and not opt, where they can be."""
+    point: Point = {}
     for name, span in profile.items():
         # Near opt, a check costs about what the user's own call does.
         middle = span.nearest(min((span.min + ceiling[name]) / 2, span.opt * 1.5 + 1))
         near = [middle + shift * span.step for shift in (0, 1, -1, 2, -2, 3, -3)]
         inside = [size for size in near if span.min < size < span.max] or [middle]
-        point[name] = min(inside, key=lambda size: (size % 2 == 0, size == span.opt))
+        point[name] = min(
+            inside, key=lambda size: (size in point.values(), size % 2 == 0, size == span.opt)
+        )
     return point
 
 

@@ -14,8 +14,9 @@ from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.samples import points_to_check
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.torch_private import version_of
+from nbtrt.verify.allowed import RangeCheck
 from nbtrt.verify.compare import Comparison, compare, worst
-from nbtrt.verify.ranges import RangeCheck, element_counts
+from nbtrt.verify.ranges import element_counts
 from nbtrt.verify.reference import Outcome, Sample, outcome_of
 from nbtrt.verify.tolerance import Tolerance
 

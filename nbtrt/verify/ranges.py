@@ -6,40 +6,30 @@ such as "this axis is not 1", so each is tried at the smallest sizes that break 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
 
 from nbtrt.calls import Call
 from nbtrt.capture.index_checks import checking_indices
-from nbtrt.capture.lines import line_of
 from nbtrt.capture.snapshot import reference_mode
 from nbtrt.errors import CaptureError, ShapeError, first_line
 from nbtrt.graph import Condition, Graph, Op
 from nbtrt.runtime.interpreter import Values, run_graph, run_op
 from nbtrt.shapes import samples
-from nbtrt.shapes.ranges import Point, Profile, Range, corner, counterexample, grid
-from nbtrt.shapes.sizes import Size, evaluate, evaluate_over, symbol, symbols_in
-from nbtrt.shapes.space import ShapeSpace, resolve
-from nbtrt.shapes.spec import AxisSpec, format_spec
+from nbtrt.shapes.ranges import Point, Profile, corner, counterexample
+from nbtrt.shapes.sizes import Size, symbols_in
+from nbtrt.shapes.space import ShapeSpace
 from nbtrt.structure import Layout
+from nbtrt.verify.allowed import RangeCheck, is_plain_equality
 from nbtrt.verify.compare import compare
-from nbtrt.verify.reference import Rejected, Sample, sample_at
+from nbtrt.verify.reference import Sample
 from nbtrt.verify.tolerance import Tolerance
 
 _LARGEST_TENSOR = 2**28
-_USUAL_STEPS = (2, 3, 4, 7, 8, 14, 16, 32, 64)
 _LOOKUPS = ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
-
-
-class NarrowerRange(ShapeError):
-    """The model allows only `allowed` on the axis."""
-
-    allowed: Range | None = None
 
 
 @dataclass
@@ -49,185 +39,58 @@ class Findings:
     witnesses: list[Point] = field(default_factory=list)
 
 
-@dataclass
-class RangeCheck:
-    module: nn.Module
-    example: Call  # the module works on it
-    space: ShapeSpace
-    conditions: list[Condition] = field(default_factory=list)
-    vary: bool = True  # give samples other values, not only other sizes
-
-    def sample(self, point: Point, label: str = "") -> Sample:
-        """Raises a ShapeError that says what the model allows, if it fails at `point`."""
+def check_graph(
+    check: RangeCheck, graph: Graph, layout: Layout, device: Any, tolerance: Tolerance
+) -> Findings:
+    """Raises CaptureError if the model runs somewhere in the range but the graph differs."""
+    findings = Findings()
+    suspects = dict(_suspects(graph, check.space))
+    tried = [(check.sample(dict(point)), why) for point, why in suspects.items() if why]
+    for sample, condition in tried:
+        _compare(check, graph, layout, sample, condition, findings, device, tolerance)
+    for point in (dict(point) for point, why in suspects.items() if not why):
+        call = samples.resized(check.example, check.space.shapes_at(point))
         try:
-            return sample_at(self.module, self.example, self.space, point, label, self.vary)
-        except Rejected as rejected:
-            assert rejected.__cause__ is not None
-            raise self._narrower(point, rejected.__cause__) from None
+            _, unstable = _run_watching_shapes(graph, call, point, device)
+        except (RuntimeError, IndexError, ValueError):
+            unstable = {graph.ops[0]: ""}
+        if unstable:
+            _compare(check, graph, layout, check.sample(point), None, findings, device, tolerance)
+    return findings
 
-    def _works(self, point: Point) -> bool:
-        try:
-            sample_at(self.module, self.example, self.space, point, "")
-        except Rejected:
-            return False
-        return True
 
-    def _changed_fixed_axis(self, cause: str) -> ShapeError | None:
-        """For a spec that fixes an axis at another size than the example's."""
-        shapes = self.example.shapes
-        for name, axes in self.space.axes.items():
-            for index, size in enumerate(axes):
-                if isinstance(size, str) or size == shapes[name][index]:
-                    continue
-                changed = shapes | {name: (*shapes[name][:index], size, *shapes[name][index + 1 :])}
-                if not RangeCheck(self.module, self.example, resolve([], changed))._works({}):
-                    return ShapeError(
-                        f"The model does not run with axis {index} of {name} at {size}: {cause}\n"
-                        f"Set it back to {shapes[name][index]}, or change that line.",
-                        (name, index),
-                    )
-        return None
-
-    def _narrower(self, point: Point, error: BaseException) -> ShapeError:
-        space = self.space
-        cause = f"{line_of(error)} raises {type(error).__name__}: {first_line(error, 200)}"
-        if fixed := self._changed_fixed_axis(cause):
-            return fixed
-        good = {
-            axis: size
-            for name, axes in space.axes.items()
-            for axis, size in zip(axes, self.example.shapes[name], strict=True)
-            if isinstance(axis, str)
-        }
-        moved = [name for name in point if point[name] != good[name]]
-        alone = next((n for n in moved if not self._works(good | {n: point[n]})), None)
-        broken = [c for c in self.conditions if not evaluate(c.test, point)]
-        tangled = next(
-            (c for c in broken if c.test.op == "eq" and len(symbols_in(c.test)) > 1), None
+def _compare(
+    check: RangeCheck,
+    graph: Graph,
+    layout: Layout,
+    sample: Sample,
+    condition: Condition | None,
+    findings: Findings,
+    device: Any,
+    tolerance: Tolerance,
+) -> None:
+    sizes = ", ".join(f"{check.space.describe(name)} at {n}" for name, n in sample.point.items())
+    unstable: dict[Op, str] = {}
+    try:
+        leaves, unstable = _run_watching_shapes(graph, sample.call, sample.point, device)
+        differs = compare(layout.build(iter(leaves)), sample.expected.result, tolerance).mismatch
+    except (RuntimeError, IndexError, ValueError) as error:
+        differs = first_line(error)
+    if differs:
+        site = next((op.site for op in unstable if op.site), None)
+        line = condition.line if condition else site and site.line
+        raise CaptureError(
+            f"with {sizes} the model does something else than in the example"
+            + (f", because of {line}" if line else "")
         )
-        if alone is None or (tangled and _is_plain_equality(tangled.test)):
-            sizes = ", ".join(f"{space.describe(name)} at {point[name]}" for name in point)
-            shapes = ", ".join(f"{name} {shape}" for name, shape in space.shapes_at(point).items())
-            return ShapeError(
-                f"The model does not run with {sizes or shapes}: {cause}\n"
-                "Give axes that must be equal one name and one range, or narrow the ranges.",
-                space.places((moved or list(point))[0])[0] if point else None,
-            )
-        profile = space.profiles[space.profile_for(point)]
-        allowed = self._allowed(alone, profile[alone], good, point[alone])
-        place = space.places(alone)[0]
-        spec = list(space.specs()[space.profiles.index(profile)][place[0]])
-        spec[place[1]] = AxisSpec(
-            allowed.min, allowed.opt, allowed.max, spec[place[1]].name, allowed.step
-        )
-        verb = (
-            f"fixes {{}} at {allowed.min}"
-            if len(allowed) == 1
-            else f"narrows {{}} to {allowed.in_words()}"
-        )
-        failure = NarrowerRange(
-            f"The model {verb.format(space.describe(alone))}, but the range is "
-            f"{profile[alone].in_words()}. At {point[alone]}, {cause}\n"
-            f"Use --shape {place[0]} {format_spec(tuple(spec))}, or change that line.",
-            place,
-        )
-        failure.allowed = allowed
-        return failure
-
-    def _allowed(self, name: str, asked: Range, good: Point, bad: int) -> Range:
-        """The sizes of one axis, around a good one, that the model takes."""
-        at_bad = good | {name: bad}
-        broken = [c.test for c in self.conditions if not evaluate(c.test, at_bad)]
-        whole = Range(min(asked.min, good[name]), good[name], max(asked.max, good[name]))
-        sizes = grid(symbol(name), {name: whole})[0][name]
-        holds = np.ones(len(sizes), dtype=bool)
-        for test in broken:
-            holds &= evaluate_over(test, good | {name: sizes})
-        fine = sizes[holds]
-        steps = np.unique(np.diff(fine))
-        if broken and len(steps) <= 1 and len(fine):
-            span = Range(
-                int(fine[0]), int(fine[0]), int(fine[-1]), int(steps[0]) if len(steps) else 1
-            )
-        else:
-            span = _probed(whole, bad, lambda size: self._works(good | {name: size}))
-        return replace(span, opt=span.nearest(asked.opt))
-
-    def of_graph(self, graph: Graph, layout: Layout, device: Any, tolerance: Tolerance) -> Findings:
-        """Raises CaptureError if the model runs somewhere in the range but the graph differs."""
-        findings = Findings()
-        suspects = dict(_suspects(graph, self.space))
-        tried = [(self.sample(dict(point)), why) for point, why in suspects.items() if why]
-        for sample, condition in tried:
-            self._compare(graph, layout, sample, condition, findings, device, tolerance)
-        for point in (dict(point) for point, why in suspects.items() if not why):
-            call = samples.resized(self.example, self.space.shapes_at(point))
-            try:
-                _, unstable = _run_watching_shapes(graph, call, point, device)
-            except (RuntimeError, IndexError, ValueError):
-                unstable = {graph.ops[0]: ""}
-            if unstable:
-                self._compare(graph, layout, self.sample(point), None, findings, device, tolerance)
-        return findings
-
-    def _compare(
-        self,
-        graph: Graph,
-        layout: Layout,
-        sample: Sample,
-        condition: Condition | None,
-        findings: Findings,
-        device: Any,
-        tolerance: Tolerance,
-    ) -> None:
-        sizes = ", ".join(f"{self.space.describe(name)} at {n}" for name, n in sample.point.items())
-        unstable: dict[Op, str] = {}
-        try:
-            leaves, unstable = _run_watching_shapes(graph, sample.call, sample.point, device)
-            differs = compare(
-                layout.build(iter(leaves)), sample.expected.result, tolerance
-            ).mismatch
-        except (RuntimeError, IndexError, ValueError) as error:
-            differs = first_line(error)
-        if differs:
-            site = next((op.site for op in unstable if op.site), None)
-            line = condition.line if condition else site and site.line
-            raise CaptureError(
-                f"with {sizes} the model does something else than in the example"
-                + (f", because of {line}" if line else "")
-            )
-        findings.witnesses.append(sample.point)
-        findings.unstable |= {op: f"with {sizes}, {what}" for op, what in unstable.items()}
-
-
-def _probed(whole: Range, bad: int, works: Callable[[int], bool]) -> Range:
-    """With no condition to read the allowed sizes from, try some. `whole.opt` is known to work."""
-    good = whole.opt
-    if works(good + 1) or works(good - 1):
-        edge = _last_working(good, bad, works)
-        return Range(whole.min, edge, edge) if bad > edge else Range(edge, edge, whole.max)
-    step = next((step for step in _USUAL_STEPS if works(good + step)), None)
-    if step is None:
-        return Range.fixed(good)
-    low, high = whole.min + (good - whole.min) % step, whole.max - (whole.max - good) % step
-    return Range(low, good, high, step)
-
-
-def _last_working(good: int, bad: int, works: Callable[[int], bool]) -> int:
-    while abs(good - bad) > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if works(middle) else (good, middle)
-    return good
-
-
-def _is_plain_equality(test: Size) -> bool:
-    return test.op == "eq" and all(isinstance(a, Size) and a.op == "symbol" for a in test.args)
+    findings.witnesses.append(sample.point)
+    findings.unstable |= {op: f"with {sizes}, {what}" for op, what in unstable.items()}
 
 
 def implied_ties(graph: Graph, space: ShapeSpace) -> Iterator[tuple[str, str, Condition]]:
     """Axes that the model needs equal, and that have the same range in every profile."""
     for condition in graph.conditions:
-        if isinstance(condition.test, Size) and _is_plain_equality(condition.test):
+        if isinstance(condition.test, Size) and is_plain_equality(condition.test):
             first, second = (str(arg) for arg in condition.test.args)
             if first != second and all(p[first] == p[second] for p in space.profiles):
                 yield first, second, condition

@@ -202,3 +202,14 @@ def test_indices_are_checked_before_a_gpu_would_assert(lookup):
         assert lookup(x, torch.tensor([2])).numel()
         with pytest.raises(IndexError, match="for a size of 3"):
             lookup(x, torch.tensor([3]))
+
+
+def test_transformer_encoder_with_a_padding_mask():
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1
+    ).eval()
+    x, padding = torch.randn(2, 7, 16), torch.arange(7) >= torch.tensor([[7], [4]])
+    fast = nbtrt.convert(encoder, x, {"src_key_padding_mask": padding}, tf32=False)
+    assert (fast.report.coverage, "padded positions" in fast.report.notices[0]) == (1, True)
+    results = (model(x, src_key_padding_mask=padding) for model in (fast, encoder))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)

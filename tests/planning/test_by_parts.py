@@ -73,12 +73,15 @@ def test_a_submodule_with_side_effects_is_not_replaced():
 def test_a_part_takes_unseen_shapes_in_torch():
     class Filter(Router):
         def forward(self, x):
-            return self.warm(x[: int(x[0, 0].abs().clamp(max=8))])
+            return self.warm(
+                x[: int(x[0, 0].abs().clamp(max=8))].repeat(1 + (x[0, 0].item() == 9), 1)
+            )
 
     model = Filter()
     fast = nbtrt.convert(model, torch.full((8, 4), 3.0))
-    for count in range(9):
-        assert_same(fast, model, torch.full((8, 4), float(count)))
+    with pytest.warns(UserWarning, match="warm runs in torch"):
+        for count in range(10):
+            assert_same(fast, model, torch.full((8, 4), float(count)))
 
 
 def test_without_fallback_the_line_is_named():
@@ -86,6 +89,7 @@ def test_without_fallback_the_line_is_named():
         nbtrt.convert(Router(), torch.rand(2, 4), fallback=False)
 
 
+@pytest.mark.filterwarnings("ignore:The submodule")
 def test_a_part_that_the_python_changes_later_goes_back_to_torch():
     class Tuning(Router):
         def forward(self, x):

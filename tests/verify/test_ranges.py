@@ -103,3 +103,15 @@ def test_a_huge_max_is_checked_within_bounds():
     assert "costs too much" in accuracy.notes[0]
     assert (100000, 1, 64) in [shapes["input"] for shapes in accuracy.shapes]
     assert max(torch.Size(shapes["input"]).numel() for shapes in accuracy.shapes) <= 2**26
+
+
+def test_the_suggested_spec_works_at_once():
+    def two_levels(x):
+        half = F.max_pool2d(x, 2)
+        half = half + F.interpolate(F.max_pool2d(half, 2), scale_factor=2)
+        return x + F.interpolate(half, scale_factor=2)
+
+    with pytest.raises(nbtrt.NbtrtError, match="--shape x 1,1,8:16:32/4,8:16:32/4,"):
+        nbtrt.convert(
+            Function(two_levels), torch.randn(1, 1, 16, 16), shapes={"x": "1,1,8:32,8:32"}
+        )

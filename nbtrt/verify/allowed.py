@@ -1,0 +1,172 @@
+"""Runs the model at other sizes, and if it fails, works out which sizes it allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from torch import nn
+
+from nbtrt.calls import Call
+from nbtrt.capture.lines import line_of
+from nbtrt.errors import ShapeError, first_line
+from nbtrt.graph import Condition
+from nbtrt.shapes.ranges import Point, Range, counterexample, grid
+from nbtrt.shapes.sizes import Size, evaluate, evaluate_over, substitute, symbol, symbols_in
+from nbtrt.shapes.space import ShapeSpace, resolve
+from nbtrt.verify.reference import Rejected, Sample, sample_at
+
+_USUAL_STEPS = (2, 3, 4, 7, 8, 14, 16, 32, 64)
+
+
+class NarrowerRange(ShapeError):
+    """The model allows only `allowed` on the axis."""
+
+    allowed: Range | None = None
+
+
+@dataclass
+class RangeCheck:
+    module: nn.Module
+    example: Call  # the module works on it
+    space: ShapeSpace
+    conditions: list[Condition] = field(default_factory=list)
+    vary: bool = True  # give samples other values, not only other sizes
+
+    def sample(self, point: Point, label: str = "") -> Sample:
+        """Raises a ShapeError that says what the model allows, if it fails at `point`."""
+        try:
+            return sample_at(self.module, self.example, self.space, point, label, self.vary)
+        except Rejected as rejected:
+            assert rejected.__cause__ is not None
+            raise self._narrower(point, rejected.__cause__) from None
+
+    def _works(self, point: Point) -> bool:
+        try:
+            sample_at(self.module, self.example, self.space, point, "")
+        except Rejected:
+            return False
+        return True
+
+    def _changed_fixed_axis(self, cause: str) -> ShapeError | None:
+        """For a spec that fixes an axis at another size than the example's."""
+        shapes = self.example.shapes
+        for name, axes in self.space.axes.items():
+            for index, size in enumerate(axes):
+                if isinstance(size, str) or size == shapes[name][index]:
+                    continue
+                changed = shapes | {name: (*shapes[name][:index], size, *shapes[name][index + 1 :])}
+                if not RangeCheck(self.module, self.example, resolve([], changed))._works({}):
+                    return ShapeError(
+                        f"The model does not run with axis {index} of {name} at {size}: {cause}\n"
+                        f"Set it back to {shapes[name][index]}, or change that line.",
+                        (name, index),
+                    )
+        return None
+
+    def _narrower(self, point: Point, error: BaseException) -> ShapeError:
+        space = self.space
+        cause = f"{line_of(error)} raises {type(error).__name__}: {first_line(error, 200)}"
+        if fixed := self._changed_fixed_axis(cause):
+            return fixed
+        good = {
+            axis: size
+            for name, axes in space.axes.items()
+            for axis, size in zip(axes, self.example.shapes[name], strict=True)
+            if isinstance(axis, str)
+        }
+        moved = [name for name in point if point[name] != good[name]]
+        alone = next((n for n in moved if not self._works(good | {n: point[n]})), None)
+        broken = [c for c in self.conditions if not evaluate(c.test, point)]
+        tangled = next(
+            (c for c in broken if c.test.op == "eq" and len(symbols_in(c.test)) > 1), None
+        )
+        if alone is None or (tangled and is_plain_equality(tangled.test)):
+            sizes = ", ".join(f"{space.describe(name)} at {point[name]}" for name in point)
+            shapes = ", ".join(f"{name} {shape}" for name, shape in space.shapes_at(point).items())
+            return ShapeError(
+                f"The model does not run with {sizes or shapes}: {cause}\n"
+                "Give axes that must be equal one name and one range, or narrow the ranges.",
+                space.places((moved or list(point))[0])[0] if point else None,
+            )
+        profile = space.profiles[space.profile_for(point)]
+        fitting = {
+            name: self._allowed(name, span, good, point[name] if name == alone else None)
+            for name, span in profile.items()
+        }
+        allowed, place = fitting[alone], space.places(alone)[0]
+        specs = ShapeSpace(space.axes, (fitting,)).as_text()[0]
+        flags = " ".join(f"--shape {name} {spec}" for name, spec in specs.items())
+        verb = (
+            f"fixes {{}} at {allowed.min}"
+            if len(allowed) == 1
+            else f"narrows {{}} to {allowed.in_words()}"
+        )
+        failure = NarrowerRange(
+            f"The model {verb.format(space.describe(alone))}, but the range is "
+            f"{profile[alone].in_words()}. At {point[alone]}, {cause}\n"
+            f"Use {flags}, or change that line.",
+            place,
+        )
+        failure.allowed = allowed
+        return failure
+
+    def _allowed(self, name: str, asked: Range, good: Point, bad: int | None) -> Range:
+        """The sizes of one axis, around a good one, that the model takes."""
+
+        def works(size: int) -> bool:
+            return self._works(good | {name: size})
+
+        others = {other: size for other, size in good.items() if other != name}
+        tests = [substitute(c.test, others) for c in self.conditions if name in symbols_in(c.test)]
+        span = Range(min(asked.min, good[name]), good[name], max(asked.max, good[name]))
+        span = asked if good[name] in asked else span
+        # One condition may hide a stricter one, as a second pooling hides behind the first.
+        for _ in range(len(tests) + 1):
+            found = (counterexample(test, {name: span}) for test in tests)
+            suspects = sorted({point[name] for point in found if point})
+            bad = next((size for size in suspects if not works(size)), None) if bad is None else bad
+            if bad is None:
+                break
+            broken = [test for test in tests if not evaluate(test, {name: bad})]
+            span = _where_all_hold(broken, name, span) or _probed(
+                replace(span, opt=good[name]), bad, works
+            )
+            bad = None
+        return replace(span, opt=span.nearest(asked.opt))
+
+
+def _where_all_hold(tests: list[Size], name: str, span: Range) -> Range | None:
+    """None if the sizes that pass are not evenly spaced."""
+    sizes = grid(symbol(name), {name: span})[0][name]
+    for test in tests:
+        sizes = sizes[evaluate_over(test, {name: sizes})]
+    steps = np.unique(np.diff(sizes)).tolist()
+    if not tests or len(steps) > 1 or not len(sizes):
+        return None
+    return Range(int(sizes[0]), int(sizes[0]), int(sizes[-1]), *steps)
+
+
+def _probed(whole: Range, bad: int, works: Callable[[int], bool]) -> Range:
+    """With no condition to read the allowed sizes from, try some. `whole.opt` is known to work."""
+    good = whole.opt
+    if works(good + 1) or works(good - 1):
+        edge = _last_working(good, bad, works)
+        return Range(whole.min, edge, edge) if bad > edge else Range(edge, edge, whole.max)
+    step = next((step for step in _USUAL_STEPS if works(good + step)), None)
+    if step is None:
+        return Range.fixed(good)
+    low, high = whole.min + (good - whole.min) % step, whole.max - (whole.max - good) % step
+    return Range(low, good, high, step)
+
+
+def _last_working(good: int, bad: int, works: Callable[[int], bool]) -> int:
+    while abs(good - bad) > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if works(middle) else (good, middle)
+    return good
+
+
+def is_plain_equality(test: Size) -> bool:
+    return test.op == "eq" and all(isinstance(a, Size) and a.op == "symbol" for a in test.args)
