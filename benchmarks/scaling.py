@@ -13,6 +13,7 @@ import threading
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ import torchvision
 from torch import nn
 
 import nbtrt
+from nbtrt.api import analyze_calls
+from nbtrt.module import conversion_of
 from nbtrt.widgets.dashboard import Dashboard
 from nbtrt.widgets.workbench import Workbench
 
@@ -89,18 +92,35 @@ def chain(ops: int) -> nn.Module:
 
 
 def many_ops() -> str:
-    figures = []
-    for ops in (500, 5000):
-        model, started = chain(ops), time.perf_counter()
+    lines = []
+    for ops in (100, 1000, 300, 3000):
+        model, marks = chain(ops), dict[str, float]()
+        options = {"shapes": {"input": "1:8,32"}, "cache": False}
         with peak_memory() as peak:
-            fast = nbtrt.convert(model, torch.randn(2, 32), shapes={"input": "1:8,32"}, cache=False)
-        figures.append((time.perf_counter() - started, peak[0] / 1e6))
-    opening = timed(lambda: Dashboard(Workbench("fast", fast, {}))._repr_mimebundle_())
-    (t0, m0), (t1, m1) = figures
-    return (
-        f"500 ops {t0:.1f} s {m0:.0f} MB, 5000 ops {t1:.1f} s {m1:.0f} MB: {t1 / t0:.1f} and "
-        f"{m1 / m0:.1f} (target 12); the dashboard of 5000 ops takes {opening:.2f} s (target 1)"
+            report = analyze_calls(
+                model,
+                [(torch.randn(2, 32), None)],
+                options,
+                lambda stage, marks=marks: marks.update({stage: time.perf_counter()}),
+            )
+        building = marks["verify"] - marks["build"]
+        lines.append(
+            f"{ops} ops take {report.seconds:.1f} s, {building:.1f} s of it building, and "
+            f"{peak[0] / 1e6:.0f} MB"
+        )
+    return "\n".join(lines) + " (target: 12 times as much for 10 times the ops)"
+
+
+def dashboard() -> str:
+    fast = nbtrt.convert(chain(2), torch.randn(2, 32), cache=False)
+    row = fast.report.ops[0]
+    rows = (
+        replace(row, op=f"aten.op{i % 50}", module=f"blocks.{i // 10}.layer{i}")
+        for i in range(5000)
     )
+    conversion_of(fast).report = replace(fast.report, ops=tuple(rows))
+    opening = timed(lambda: Dashboard(Workbench("fast", fast, {}))._repr_mimebundle_())
+    return f"the kernel makes the dashboard of 5,000 ops in {opening:.2f} s (target 1)"
 
 
 def _large(width: int, layers: int) -> tuple[nn.Module, int]:
@@ -186,7 +206,16 @@ def interrupts() -> str:
 
 MEASURES = {
     f.__name__: f
-    for f in (unsupported_ops, many_ops, memory, load_ext, call_overhead, interrupts, over_2gb)
+    for f in (
+        unsupported_ops,
+        many_ops,
+        dashboard,
+        memory,
+        load_ext,
+        call_overhead,
+        interrupts,
+        over_2gb,
+    )
 }
 
 if __name__ == "__main__":
