@@ -1,4 +1,4 @@
-"""How long a conversion takes beside the plain route: python -m benchmarks.conversion [ROUNDS]
+"""Conversion times beside the plain route's: python -m benchmarks.conversion [MODEL ...]
 
 Every round times each route once, so that drift meets them alike; the figures are medians.
 """
@@ -80,6 +80,7 @@ def one_round(name: str, work: Workload) -> dict[str, float]:
     return times
 
 
+ROUNDS = 3
 ROWS = [
     ("first conversion, verify=False", "first", "plain", 0.9),
     ("what verification adds", "verification", "needed", 1.2),
@@ -89,11 +90,11 @@ ROWS = [
 ]
 
 
-def main(rounds: int) -> None:
-    for name, make in WORKLOADS.items():
-        work, times = make(), defaultdict(list)
+def main(names: list[str]) -> None:
+    for name in names or WORKLOADS:
+        work, times = WORKLOADS[name](), defaultdict(list)
         plain(work), convert(work, verify=False)  # imports are paid for once, by neither
-        for _ in range(rounds):
+        for _ in range(ROUNDS):
             for key, value in one_round(name, work).items():
                 times[key].append(value)
         for label, ours, theirs, target in ROWS:
@@ -107,4 +108,4 @@ def main(rounds: int) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         os.environ["NBTRT_CACHE_DIR"] = cache
-        main(int(sys.argv[1]) if len(sys.argv) > 1 else 3)
+        main(sys.argv[1:])
