@@ -154,9 +154,11 @@ def functionalised(program: Any) -> Any:
     return program.run_decompositions({})
 
 
-def release_export() -> None:
-    """torch.export keeps every graph that it has made in a global."""
+def release_export(shape_env: Any) -> None:
+    """torch keeps each exported graph in a global, and its shape environment in method caches."""
     getattr(proxy_tensor, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
+    if shape_env is not None:
+        shape_env.guards, shape_env.tracked_fakes = [], []
 
 
 def watch_guards(shape_env: Any, notify: Callable[[Any], None]) -> None:

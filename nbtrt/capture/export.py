@@ -119,7 +119,7 @@ def capture(
     except Exception as error:
         raise CaptureError(_explain(error)) from error
     finally:
-        torch_private.release_export()
+        torch_private.release_export(trace.shape_env)
     # Only the ops that stay in torch need their weights on a GPU.
     graph.constants = {name: tensor.cpu() for name, tensor in graph.constants.items()}
     fold_constants(graph, keep)
