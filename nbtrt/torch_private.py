@@ -141,11 +141,23 @@ def traced_with(kernels: dict[Any, Any], window_count: Callable[..., Any]) -> It
 def tagging_new_nodes(tag: dict[str, Any]) -> Iterator[None]:
     """Give the nodes traced inside the block `meta["custom"]`, which later passes carry along."""
     mode = proxy_tensor.get_proxy_mode()
-    nodes = mode.tracer.graph.nodes if mode else ()
+    nodes: Any = mode.tracer.graph.nodes if mode else ()
     count = len(nodes)
     yield
-    for node in itertools.islice(reversed(nodes), max(len(nodes) - count, 0)):
+    newest: Iterator[Any] = reversed(nodes)
+    for node in itertools.islice(newest, max(len(nodes) - count, 0)):
         node.meta["custom"] = tag
+
+
+def any_tf32_setting() -> contextlib.AbstractContextManager[Any]:
+    """torch.export reads cuDNN's older TF32 switch, which raises once a user has set the newer."""
+
+    def switch_cudnn(enabled: bool, *others: Any, **more: Any) -> tuple[bool]:
+        before = torch._C._get_cudnn_enabled()
+        torch._C._set_cudnn_enabled(before if enabled is None else enabled)
+        return (before,)
+
+    return mock.patch.object(torch.backends.cudnn, "set_flags", switch_cudnn)
 
 
 def functionalised(program: Any) -> Any:

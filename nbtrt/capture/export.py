@@ -105,7 +105,12 @@ def capture(
     tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
     flat = _Flat(scratch_copy(module), call, space, trace)
     try:
-        with torch.no_grad(), torch_private.size_oblivious(), general_shape_rules():
+        with (
+            torch.no_grad(),
+            torch_private.size_oblivious(),
+            general_shape_rules(),
+            torch_private.any_tf32_setting(),
+        ):
             program = torch.export.export(
                 flat,
                 tensors,

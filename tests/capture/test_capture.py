@@ -14,7 +14,7 @@ from nbtrt.shapes.space import resolve
 from nbtrt.shapes.spec import parse_profiles
 from nbtrt.torch_private import FakeTensorMode
 from nbtrt.translate.fragments import Fragment, Translator, Way
-from tests.helpers import Function, Pair, Sandwich, assert_same, rows, twist
+from tests.helpers import Function, Pair, Sandwich, assert_same, python, rows, twist
 
 
 class MakesTensors(nn.Module):
@@ -213,3 +213,13 @@ def test_transformer_encoder_with_a_padding_mask():
     assert (fast.report.coverage, "padded positions" in fast.report.notices[0]) == (1, True)
     results = (model(x, src_key_padding_mask=padding) for model in (fast, encoder))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_the_newer_tf32_switch_does_not_stop_the_trace():
+    code = """
+        import torch, nbtrt
+        torch.backends.fp32_precision = "ieee"
+        report = nbtrt.analyze(torch.nn.Conv2d(1, 1, 1), torch.ones(1, 1, 2, 2))
+        print(report.coverage, torch.backends.cudnn.enabled)
+    """
+    assert python(code) == "1.0 True\n"
