@@ -14,14 +14,42 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import nbtrt
-from benchmarks.plain import WORKLOADS, Workload, plain
+from benchmarks.plain import build, export
 from nbtrt.api import convert_calls
 from nbtrt.module import conversion_of
+from tests.trained import WORKLOADS as TRAINED
+from tests.trained import Workload
+
+
+def resnet50() -> Workload:
+    work = TRAINED["resnet50"]()
+    corners = tuple((batch, 3, 224, 224) for batch in (1, 4, 8))
+    return replace(work, example={"x": torch.randn(corners[1])}, corners=corners)
+
+
+def minilm() -> Workload:
+    ids = torch.randint(1000, (4, 32))
+    example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    return replace(TRAINED["minilm"](), example=example, corners=((1, 2), (4, 32), (8, 128)))
+
+
+WORKLOADS = {"resnet50": resnet50, "minilm": minilm}
+
+
+def plain(work: Workload) -> bytes:
+    return build(export(work.model, work.example, work.corners, torch.float32), work.corners)
+
+
+def wider_shapes(work: Workload) -> dict[str, str]:
+    low, opt, high = work.corners
+    doubled = tuple(b if a == b else 2 * b for a, b in zip(low, high, strict=True))
+    return replace(work, corners=(low, opt, doubled)).shapes
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -32,14 +60,14 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def convert(work: Workload, **options: Any) -> nbtrt.TRTModule:
-    return nbtrt.convert(work.model, (), work.inputs, shapes=work.shapes, **options)
+    return nbtrt.convert(work.model, (), work.example, shapes=work.shapes, **options)
 
 
 def needed_by_verification(work: Workload, fast: nbtrt.TRTModule) -> None:
     """Start the executor, then run both sides at each shape that was checked."""
     twin = conversion_of(fast).twin(lambda engine: engine.twin())
     for shapes in fast.report.accuracy.shapes:
-        inputs = {name: work.inputs[name].new_ones(shape) for name, shape in shapes.items()}
+        inputs = {name: work.example[name].new_ones(shape) for name, shape in shapes.items()}
         with torch.no_grad():
             work.model(**inputs), twin(**inputs)
 
@@ -58,14 +86,14 @@ def one_round(name: str, work: Workload) -> dict[str, float]:
     times = {"plain": seconds(lambda: plain(work))}
     nbtrt.clear_cache()
     times["first"] = seconds(lambda: made.append(convert(work, verify=False)))
-    times["with_shapes"] = seconds(lambda: made[0].with_shapes(work.other_shapes))
+    times["with_shapes"] = seconds(lambda: made[0].with_shapes(wider_shapes(work)))
     nbtrt.clear_cache()
     stages: dict[str, float] = {}
     options = {"shapes": work.shapes}
     made.append(
         convert_calls(
             work.model,
-            [((), work.inputs)],
+            [((), work.example)],
             options,
             lambda s: stages.update({s: time.perf_counter()}),
         )

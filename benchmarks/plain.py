@@ -2,72 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import copy
+from collections.abc import Mapping
 from typing import Any
 
+import onnx
 import tensorrt_rtx as trt
 import torch
-import torchvision
-import transformers
+from torch import nn
 
 from nbtrt import chatter
+from nbtrt.structure import tensors_in
+from tests.trained import Corners
 
 LOGGER = trt.Logger(trt.Logger.ERROR)
 
 
-@dataclass
-class Workload:
-    model: torch.nn.Module
-    inputs: dict[str, torch.Tensor]
-    shapes: dict[str, str]
-    other_shapes: dict[str, str]
-    low: tuple[int, ...]
-    high: tuple[int, ...]
+class InDtype(nn.Module):
+    """A copy of the model in `dtype`, behind float32 inputs and outputs as nbtrt's engines are."""
+
+    def __init__(self, model: nn.Module, names: list[str], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model = model if dtype is torch.float32 else copy.deepcopy(model).to(dtype)
+        self.names, self.dtype = names, dtype
+        self.eval()
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        narrow = (x.to(self.dtype) if x.is_floating_point() else x for x in inputs)
+        result = self.model(**dict(zip(self.names, narrow, strict=True)))
+        return [x.float() if x.is_floating_point() else x for x in tensors_in(result)]
 
 
-def resnet50() -> Workload:
-    torch.manual_seed(0)
-    return Workload(
-        torchvision.models.resnet50().eval(),
-        {"x": torch.randn(4, 3, 224, 224)},
-        {"x": "1:4:8,3,224,224"},
-        {"x": "1:4:16,3,224,224"},
-        (1, 3, 224, 224),
-        (8, 3, 224, 224),
-    )
-
-
-def minilm() -> Workload:
-    torch.manual_seed(0)
-    transformers.utils.logging.disable_progress_bar()
-    ids = torch.randint(1000, (4, 32))
-    return Workload(
-        transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval(),
-        {"input_ids": ids, "attention_mask": torch.ones_like(ids)},
-        {"input_ids": "batch=1:4:8,seq=2:32:128", "attention_mask": "batch,seq"},
-        {"input_ids": "batch=1:4:16,seq=2:64:256", "attention_mask": "batch,seq"},
-        (1, 2),
-        (8, 128),
-    )
-
-
-WORKLOADS: dict[str, Callable[[], Workload]] = {"resnet50": resnet50, "minilm": minilm}
-
-
-def plain(work: Workload) -> Any:
-    axes = {i: torch.export.Dim.AUTO for i, low in enumerate(work.low) if low != work.high[i]}
+def export(
+    model: nn.Module, inputs: Mapping[str, torch.Tensor], corners: Corners, dtype: torch.dtype
+) -> onnx.ModelProto:
+    low, _, high = corners
+    axes = {i: torch.export.Dim.AUTO for i in range(len(low)) if low[i] != high[i]}
     with chatter.collect([]):
         program: Any = torch.onnx.export(
-            work.model, tuple(work.inputs.values()), dynamic_shapes=(axes,) * len(work.inputs)
+            InDtype(model, list(inputs), dtype),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            dynamic_shapes={"inputs": (axes,) * len(inputs)} if axes else None,
+            verbose=False,
         )
+    return program.model_proto
+
+
+def build(model: onnx.ModelProto, corners: Corners) -> bytes:
     builder = trt.Builder(LOGGER)
     network, config = builder.create_network(0), builder.create_builder_config()
     parser, profile = trt.OnnxParser(network, LOGGER), builder.create_optimization_profile()
-    assert parser.parse(program.model_proto.SerializeToString())
-    for name, example in work.inputs.items():
-        profile.set_shape(name, work.low, tuple(example.shape), work.high)
+    assert parser.parse(model.SerializeToString())
+    for value in model.graph.input:
+        profile.set_shape(value.name, *corners)
     config.add_optimization_profile(profile)
     plan = builder.build_serialized_network(network, config)
     assert plan is not None
-    return plan
+    return bytes(plan)

@@ -19,6 +19,7 @@ from nbtrt.errors import InputError, OptionError, did_you_mean, first_line
 from nbtrt.module import TRTModule, conversion_of
 from nbtrt.onnx_file.source import OnnxSource
 from nbtrt.runtime.converted import Converted
+from nbtrt.runtime.engine import Engine
 from nbtrt.segment_times import layer_times, segment_times
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point, corner
@@ -154,13 +155,9 @@ class _Bench:
         for name, converted in self.converted.items():
             self.progress(0.0, f"starting {name}")
             tf32 = " with TF32" if on_gpu and converted.settings.tf32 else ""
-            own = (
-                precision
-                if converted.settings.precision == "fp32"
-                else converted.settings.precision
-            )
+            own = converted.report.precision
             # A twin, so that state stays put and RTX finishes tuning each shape in the warm-up.
-            twin = converted.twin(lambda engine: engine.twin(eager=True))
+            twin = converted.twin(Engine.specialised)
             self._add(
                 Series(name, converted.target.executor, own + tf32 * (own == "fp32"), True), twin
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx.parser
 import torch
@@ -30,6 +30,9 @@ class Blueprint:
     outputs: tuple[Port, ...]
     # One for each of the module's profiles, naming the dynamic inputs. None are needed without any.
     profiles: tuple[dict[str, Corners], ...]
+
+    def with_graph(self, graph: OnnxGraph) -> Blueprint:
+        return replace(self, graph=graph)
 
 
 def trivial_blueprint() -> Blueprint:

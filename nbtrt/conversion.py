@@ -22,6 +22,7 @@ from nbtrt.planning.by_parts import PartwiseConversion
 from nbtrt.planning.subject import Subject
 from nbtrt.planning.whole import WholeConversion
 from nbtrt.report import Report
+from nbtrt.report_text import percent, precision_text
 from nbtrt.runtime.converted import Converted
 from nbtrt.selection import Selection, op_patterns
 from nbtrt.settings import Settings
@@ -32,6 +33,7 @@ NOTHING_CONVERTED = (
     "NOTHING RUNS IN TENSORRT: the module has no engine, and will be no faster than torch."
 )
 _LOG_LINES = 2000
+_EXPECTED_SHARE = 0.9  # of FLOPs, at the precision asked for
 
 
 def space_for(source: Source, shapes: Any) -> ShapeSpace:
@@ -61,15 +63,15 @@ def run_conversion(
             converted = FileConversion(job, source, space).run(report_only)
         else:
             converted = _convert_module(job, source.at_home(), space)
-    report = converted.report
-    notices = [*source.notices, *report.notices]
+    report = replace(converted.report, precision=settings.precision)
+    notices = [*source.notices, *report.notices, *_missed_precision(settings, report)]
     if not isinstance(source, OnnxSource):
         notices = [NOTHING_CONVERTED] * (not converted.body.engines) + notices
         notices += _unused_choices(settings, report)
     converted.report = replace(
         report,
         shapes=tuple(converted.contract.space.as_text()),
-        precision=settings.precision,
+        precision=next(iter(report.precision_shares)),
         builder=target.builder,
         executor=target.executor,
         hardware=target.hardware,
@@ -103,6 +105,15 @@ def _convert_module(job: Job, source: Source, space: ShapeSpace) -> Converted:
         )
     converted.attributes = plain_attributes(source.module)
     return converted
+
+
+def _missed_precision(settings: Settings, report: Report) -> Iterator[str]:
+    asked, share = settings.precision, report.precision_shares.get(settings.precision, 0.0)
+    if asked != "fp32" and share < _EXPECTED_SHARE:
+        yield (
+            f"Only {percent(share)} of FLOPs run in {asked}, the precision asked for: the model is "
+            f"{precision_text(report)}. The report gives each op's precision, and why it was kept."
+        )
 
 
 def _lost_effects(subject: Subject) -> Iterator[str]:

@@ -92,6 +92,11 @@ class Op:
         return named_arguments(self.target, self.args, self.kwargs).get(name)
 
     @property
+    def is_built_in(self) -> bool:
+        """Defined by torch or by nbtrt, and so the same in every process."""
+        return self.target.namespace in ("aten", "nbtrt")
+
+    @property
     def is_random(self) -> bool:
         if torch.Tag.nondeterministic_seeded not in self.target.tags:
             return False
@@ -118,7 +123,8 @@ class Graph:
     updates: dict[str, str] = field(default_factory=dict)
     conditions: list[Condition] = field(default_factory=list)
     data_ranges: dict[str, Range] = field(default_factory=dict)
-    folded: list[Site] = field(default_factory=list)  # computed once, into constants
+    # The user's ops that no longer have an `Op` of their own, each with what became of it.
+    absorbed: dict[Site, str] = field(default_factory=dict)
     cpu_outputs: tuple[int, ...] = ()  # results that a model on a GPU returns on the CPU
 
     @property

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -45,7 +45,8 @@ class Job:
         plan = self.builder.build(blueprint, trial)
         if isinstance(plan, Fault):
             return plan
-        engine = Engine(plan, blueprint, self.target, self.settings)
+        settings = replace(self.settings, cache=False) if trial else self.settings
+        engine = Engine(plan.data, blueprint, self.target, settings, plan.activation_bytes)
         if self.target.gpu:
             try:
                 engine.start()

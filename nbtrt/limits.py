@@ -8,3 +8,4 @@ MAX_NESTING = 32
 MAX_FILE_MEMBERS = 20_000
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_CALIBRATION_BATCHES = 512  # further ones are not read
+MAX_SHAPE_TENSOR = 64  # elements in a tensor from which TensorRT computes shapes

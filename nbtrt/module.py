@@ -18,7 +18,7 @@ from nbtrt.errors import ExecutionError, MachineError, OptionError, first_line
 from nbtrt.job import Progress
 from nbtrt.onnx_file.source import OnnxSource
 from nbtrt.report import Report
-from nbtrt.report_text import byte_size, percent, plural
+from nbtrt.report_text import engines_text, percent, precision_text
 from nbtrt.runtime.converted import Converted
 from nbtrt.runtime.engine import Engine
 from nbtrt.runtime.moving import moved_to
@@ -90,10 +90,9 @@ class TRTModule(nn.Module):
         if self._converted is None:
             return "closed" if self._is_closed else "empty"
         report = self.report
-        engines = f"{plural(report.engine_count, 'engine')} ({byte_size(report.plan_bytes)})"
         return (
-            f"{report.model}, {engines}, {percent(report.coverage)} of ops, {report.precision}, "
-            f"{report.executor}"
+            f"{report.model}, {engines_text(report)}, {percent(report.coverage)} of ops, "
+            f"{precision_text(report)}, {report.executor}"
         )
 
     # --- Converting again

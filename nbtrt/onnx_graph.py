@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +29,10 @@ ONNX_TYPES = {
     torch.bool: TensorProto.BOOL,
 }
 TORCH_TYPES: dict[int, torch.dtype] = {code: dtype for dtype, code in ONNX_TYPES.items()}
+LOW = (torch.float16, torch.bfloat16)
 IR_VERSION = 10
+# Graphs use the oldest opset that can say them, for the sake of older parsers.
+OPSET, BFLOAT16_OPSET = 20, 22
 # Smaller tensors stay in the graph, where shape inference can read them.
 _INLINE_BYTES = 1024
 _PROTOBUF_LIMIT = 2**31 - 2**20
@@ -109,6 +113,23 @@ class OnnxGraph:
         del graph.initializer[:]
         graph.initializer.extend(constants)
         self.weights = {name: tensor for name, tensor in self.weights.items() if name in needed}
+        described = [value for value in graph.value_info if value.name in needed]
+        del graph.value_info[:]
+        graph.value_info.extend(described)
+
+    def has(self, *kinds: str) -> bool:
+        return any(node.op_type in kinds for node in self.proto.graph.node)
+
+    def without_inner_shapes(self) -> OnnxGraph:
+        result = self.copy()
+        del result.proto.graph.value_info[:]
+        return result
+
+    def raise_opset(self) -> None:
+        """To what the present nodes and types need. No op in use changes meaning on the way."""
+        for opset in self.proto.opset_import:
+            if opset.domain in ("", "ai.onnx"):
+                opset.version = max(opset.version, opset_for(self.proto.graph))
 
     def element_types(self) -> dict[str, int]:
         graph = onnx.shape_inference.infer_shapes(self.proto).graph
@@ -203,6 +224,25 @@ def _count_external(message: Any) -> int:
         for value in nested
         for child in ([value] if hasattr(value, "ListFields") else value)
     )
+
+
+def owners_in(text: str) -> list[str]:
+    """The ops that a node's name, or a message about nodes, mentions.
+
+    Each node is named "op7/..." after the op that it came from; "op7/...+op8/..." stands for two.
+    """
+    return re.findall(r"(?<![a-z0-9])(op\d+)/", text)
+
+
+def opset_for(graph: onnx.GraphProto) -> int:
+    return BFLOAT16_OPSET if TensorProto.BFLOAT16 in mentioned_types(graph) else OPSET
+
+
+def mentioned_types(graph: onnx.GraphProto) -> set[int]:
+    """The element types of the graph's inputs, outputs, constants and casts."""
+    declared = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
+    casts = [a.i for n in graph.node if n.op_type == "Cast" for a in n.attribute if a.name == "to"]
+    return {*declared, *casts, *(tensor.data_type for tensor in graph.initializer)}
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

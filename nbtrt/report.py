@@ -25,6 +25,7 @@ class OpRow:
     cure: str = ""
     flops: float = 0.0
     precision_note: str = ""  # why it stays in float32 under a lower precision
+    precision: str = ""  # as built; none for an op on integers, or one with nothing left to compute
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class SegmentRow:
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     plan_bytes: int = 0
+    activation_bytes: int | None = None  # at the profiles' maxima; None if the builder is silent
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class Report:
     segments: tuple[SegmentRow, ...] = ()
     accuracy: Accuracy = Accuracy()
     shapes: tuple[dict[str, str], ...] = ()  # the profiles, as `convert` takes them
-    precision: str = "fp32"
+    precision: str = "fp32"  # the one in which most FLOPs run
     builder: str = ""
     executor: str = ""
     hardware: str = ""
@@ -151,6 +153,21 @@ class Report:
     @property
     def plan_bytes(self) -> int:
         return sum(segment.plan_bytes for segment in self.segments)
+
+    @property
+    def activation_bytes(self) -> int | None:
+        """Of all the engines, each of which has memory of its own."""
+        sizes = [s.activation_bytes for s in self.segments if s.runs_in == "tensorrt"]
+        return None if None in sizes or not sizes else sum(filter(None, sizes))
+
+    @property
+    def precision_shares(self) -> dict[str, float]:
+        """The share of the estimated FLOPs at each precision, largest first."""
+        flops: dict[str, float] = {}
+        for row in (row for row in self.ops if row.precision and row.flops):
+            flops[row.precision] = flops.get(row.precision, 0.0) + row.flops
+        ranked = sorted(flops, key=flops.__getitem__, reverse=True)
+        return {name: flops[name] / sum(flops.values()) for name in ranked} or {self.precision: 1.0}
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

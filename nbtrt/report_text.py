@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from nbtrt.report import Accuracy, OpRow, Report, by_op
+from nbtrt.report import Accuracy, OpRow, Report, SegmentRow, by_op
 
 _SITES_SHOWN = 3
 
@@ -55,11 +55,39 @@ def accuracy_text(accuracy: Accuracy) -> str:
     return "\n".join(lines + [f"  {note}" for note in accuracy.notes])
 
 
+def precision_text(report: Report) -> str:
+    shares = report.precision_shares
+    if len(shares) == 1:
+        return next(iter(shares))
+    return " + ".join(f"{percent(share)} {name}" for name, share in shares.items())
+
+
+def memory_text(sized: Report | SegmentRow) -> str:
+    plan = f"plan {byte_size(sized.plan_bytes)}"
+    size = sized.activation_bytes
+    return plan if size is None else f"{plan}, activations {byte_size(size)}"
+
+
+def engines_text(report: Report) -> str:
+    return f"{plural(report.engine_count, 'engine')} ({memory_text(report)})"
+
+
+def unfused_attention_notice(layers: int, precision: str) -> str:
+    cure = (
+        "See what was kept in float32, and why."
+        if precision in ("fp16", "bf16")
+        else 'precision="fp16" (--precision fp16) fuses it.'
+    )
+    return (
+        f"Attention is unfused in {plural(layers, 'layer')}: TensorRT has no fused kernel for "
+        f"float32, so activation memory grows with the square of the length. {cure}"
+    )
+
+
 def report_text(report: Report) -> str:
-    engines = f"{plural(report.engine_count, 'engine')} ({byte_size(report.plan_bytes)})"
     lines = [
         f"{report.model}: {percent(report.coverage)} of ops and {percent(report.flop_coverage)} of "
-        f"FLOPs in {engines}, {report.precision}",
+        f"FLOPs in {engines_text(report)}, {precision_text(report)}",
         f"Built by {report.builder}; runs in {report.executor}",
         accuracy_text(report.accuracy),
         *(f"Notice: {notice}" for notice in report.notices),

@@ -17,7 +17,10 @@ from nbtrt.capture.snapshot import copy_to
 from nbtrt.errors import OptionError, ShapeError
 from nbtrt.graph import Graph
 from nbtrt.limits import MAX_CALIBRATION_BATCHES, MAX_RANK
+from nbtrt.onnx_graph import LOW
+from nbtrt.precision import half
 from nbtrt.selection import Selection
+from nbtrt.settings import Settings
 from nbtrt.shapes import samples
 from nbtrt.shapes.misfit import explain_misfit
 from nbtrt.shapes.ranges import Point
@@ -58,6 +61,12 @@ class Source:
         """Of the weights, or for a model without any, of the inputs."""
         weights = [x for x in self.module.parameters() if x.dim() > 1]
         return {x.dtype for x in weights or self.example.tensors.values()}
+
+    def other_dtype(self, settings: Settings) -> torch.dtype | None:
+        """The dtype in which the model shows how much rounding the conversion may add."""
+        if not self.dtypes.isdisjoint(LOW):
+            return torch.float32
+        return half.DTYPES.get(settings.precision, torch.float64)
 
     def profiles_from(self, shapes: Any) -> list[dict[str, Spec]]:
         return parse_profiles(shapes)

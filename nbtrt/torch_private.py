@@ -233,8 +233,6 @@ def real_tensors() -> contextlib.AbstractContextManager[Any]:
 
 # --- torch.onnx's translation of single ops
 
-OPSET = 20
-
 
 @functools.cache
 def _onnx_functions() -> dict[str, Any]:

@@ -67,14 +67,15 @@ def assert_same(fast, model, *args, rtol=1e-3, atol=1e-4, **kwargs):
     )
 
 
-def whole(model, *args, **options):
+def whole(model, *args, tolerance=None, **options):
     """Converted with no verification, which could hide a wrong rewrite behind a fallback."""
     fast = nbtrt.convert(
         model, args, verify=False, fallback=False, cache=False, tf32=False, **options
     )
     assert fast.report.coverage == 1
     assert len(fast.engines) == 1
-    assert_same(fast, model, *args)
+    limits = {"rtol": tolerance, "atol": tolerance} if tolerance else {}
+    assert_same(fast, model, *args, **limits)
     assert fast.engines[0].missing_kernel is None
     return fast
 

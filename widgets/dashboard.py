@@ -10,7 +10,7 @@ import ipywidgets as w
 
 from nbtrt.errors import ShapeError
 from nbtrt.report import OpRow, Report, by_op
-from nbtrt.report_text import byte_size, percent
+from nbtrt.report_text import byte_size, percent, precision_text
 from nbtrt.widgets import markup, report_html
 from nbtrt.widgets.accuracy import AccuracyView, divergence_text
 from nbtrt.widgets.coverage import CoverageView, TickList, module_names
@@ -148,7 +148,7 @@ def _history(reports: Sequence[Report]) -> Html:
                     " ".join(f"{name} {spec}" for name, spec in p.items()) for p in report.shapes
                 )
             ),
-            report.precision,
+            precision_text(report),
             percent(report.coverage),
             report.engine_count,
             byte_size(report.plan_bytes),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbtrt.report import STATUSES, OpRow, Report, SegmentRow, by_op
-from nbtrt.report_text import byte_size, percent, plural
+from nbtrt.report_text import memory_text, percent, plural, precision_text
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html
 from nbtrt.widgets.markup import Html, code, div, heading, join, span, tag
@@ -50,8 +50,8 @@ def headline(report: Report, name: str | None) -> Html:
         ),
         (
             plural(report.engine_count, "engine"),
-            f"{byte_size(report.plan_bytes)}, {report.precision}",
-            f"built by {report.builder}",
+            precision_text(report),
+            [div(memory_text(report)), div(f"built by {report.builder}")],
         ),
         ("Runs in", report.executor, f"on {report.hardware}"),
     ]
@@ -130,7 +130,7 @@ def strip(segments: Sequence[SegmentRow]) -> Html:
             if in_engine
             else markup.status("torch")
         )
-        detail = byte_size(segment.plan_bytes) if in_engine else segment.first.split()[0]
+        detail = memory_text(segment) if in_engine else segment.first.split()[0]
         engines += in_engine
         box = div(
             label,
@@ -150,6 +150,7 @@ def _site(row: OpRow) -> Html:
     facts = (
         ("Why", row.reason),
         ("Detail", row.detail),
+        ("Runs in", row.precision),
         ("Float32", row.precision_note),
         ("Try", row.cure),
     )

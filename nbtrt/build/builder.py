@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from nbtrt.blueprint import Blueprint
 from nbtrt.build.preflight import Target
@@ -41,6 +44,14 @@ class Fault:
     @property
     def words(self) -> str:
         return self.complaints[0][1] if self.complaints else "it gave no reason"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A serialised engine, and the memory that a context for it takes, if the builder says."""
+
+    data: bytes
+    activation_bytes: int | None
 
 
 def is_lack_of_memory(message: str) -> bool:
@@ -103,13 +114,16 @@ class Builder:
         return self._cache.enabled and self._cache.has(self.key(blueprint))
 
     def parse(self, blueprint: Blueprint) -> Fault | None:
-        return self._ask(blueprint, {})
+        return self._read(self._ask(blueprint, {}))
 
-    def build(self, blueprint: Blueprint, trial: bool = False) -> bytes | Fault:
+    def build(self, blueprint: Blueprint, trial: bool = False) -> Plan | Fault:
         """A `trial` only asks whether it builds: at the lowest level, and outside the cache."""
         key = self.key(blueprint) if self._cache.enabled and not trial else None
-        if key and (plan := self._cache.get(key)) is not None:
-            return plan
+        figure = key and self._cache.get(key_of("activations", key))
+        if key and figure and (data := self._cache.get(key)) is not None:
+            return Plan(data, json.loads(figure))
+        if self._target.gpu:  # the builder tries its tactics in whatever memory torch leaves
+            torch.cuda.empty_cache()
         folder = self._worker.folder
         request = self._options(blueprint) | ({"level": 0} if trial else {})
         request |= {"plan": str(folder / "plan"), "timings": str(folder / "timings")}
@@ -118,37 +132,39 @@ class Builder:
             if self._target.flavour == "classic" and (timings := self._cache.get(timings_key)):
                 (folder / "timings").write_bytes(timings)
             self.builds += 1
-            if fault := self._ask(blueprint, request):
+            answer = self._ask(blueprint, request)
+            if fault := self._read(answer):
                 return fault
-            plan = (folder / "plan").read_bytes()
+            plan = Plan((folder / "plan").read_bytes(), answer["activation_bytes"])
             (folder / "plan").unlink()
             if (folder / "timings").exists():
                 self._cache.put(timings_key, (folder / "timings").read_bytes())
         if key:
-            self._cache.put(key, plan)
+            self._cache.put(key, plan.data)
+            self._cache.put(key_of("activations", key), json.dumps(plan.activation_bytes).encode())
         return plan
 
-    def _ask(self, blueprint: Blueprint, request: dict[str, Any]) -> Fault | None:
+    def _ask(self, blueprint: Blueprint, request: dict[str, Any]) -> dict[str, Any]:
         path = self._worker.folder / "model.onnx"
         with _disk_errors():
             self._weights = self._weights or WeightFile(self._worker.folder / "weights")
             blueprint.graph.write_external(path, self._weights)
         for _ in range(2):  # only a crash that repeats can be an op's fault
             try:
-                return self._read(
-                    self._worker.ask({"onnx": str(path), **request}, self._settings.timeout)
-                )
+                return self._worker.ask({"onnx": str(path), **request}, self._settings.timeout)
             except Crash as crash:
                 words = f"the builder crashed: {crash}"
                 self._log.append(words)
-        return Fault("crash", (("", words),))
+        return {"crash": words}
 
     def _read(self, answer: dict[str, Any]) -> Fault | None:
+        if "crash" in answer:
+            return Fault("crash", (("", answer["crash"]),))
         self._log.extend(f"TensorRT: {text}" for _, text in answer["log"])
         errors = [text for is_error, text in answer["log"] if is_error]
         if "trouble" in answer:
             raise BuildError(f"TensorRT could not build: {answer['trouble']}. {' '.join(errors)}")
-        if answer.get("failed") == "build" and is_lack_of_memory(str(answer["log"])):
+        if answer.get("failed") == "build" and any(map(is_lack_of_memory, errors)):
             raise BuildError(
                 "TensorRT ran out of memory while building. Raise workspace= (--workspace), lower "
                 f"the maxima of the ranges, or free the GPU. Its words: {_tidy(' '.join(errors))}"

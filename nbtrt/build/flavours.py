@@ -6,10 +6,12 @@ import collections
 import importlib
 import importlib.metadata
 import importlib.util
+import re
 from dataclasses import dataclass
 from typing import Any
 
 MODULES = {"rtx": "tensorrt_rtx", "classic": "tensorrt"}
+_ACTIVATION_MEMORY = re.compile(r"Total Activation Memory: (\d+)")
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,11 @@ def logger_of(trt: Any) -> Any:
             def __init__(self) -> None:
                 trt.ILogger.__init__(self)
                 self.lines: collections.deque[tuple[bool, str]] = collections.deque(maxlen=200)
+                self.activation_bytes: list[int] = []  # the builder states it for each profile
 
             def log(self, severity: Any, message: str) -> None:
+                if figure := _ACTIVATION_MEMORY.search(message):
+                    self.activation_bytes.append(int(figure[1]))
                 if int(severity) <= int(trt.ILogger.Severity.WARNING):
                     self.lines.append((int(severity) <= int(trt.ILogger.Severity.ERROR), message))
 
@@ -86,6 +91,19 @@ def attach_timing_cache(flavour: str, config: Any, saved: bytes) -> Any | None:
     return None
 
 
+def create(trt: Any, kind: str) -> Any:
+    """A "Builder" or a "Runtime". Raises RuntimeError with the cause, which TensorRT only logs."""
+    logger = logger_of(trt)
+    try:
+        return getattr(trt, kind)(logger)
+    except TypeError:  # pybind11's "factory function returned nullptr"
+        words = " ".join(text for is_error, text in logger.drain() if is_error)
+        raise RuntimeError(
+            f"TensorRT cannot start CUDA: {words or 'it gave no reason'}. Check that nvidia-smi "
+            "works and that the driver is new enough for this TensorRT (%trtinfo)"
+        ) from None
+
+
 @dataclass
 class Context:
     """An execution context, with what must live as long as it does."""
@@ -94,13 +112,30 @@ class Context:
     config: Any = None
     kernel_cache: Any = None
 
+    def free(self) -> None:
+        """Each points at the next, and the bindings do not know it."""
+        self.handle = None
+        self.config = None
+        self.kernel_cache = None
+
 
 def new_context(
     trt: Any, flavour: str, engine: Any, saved_kernels: bytes | None, graphs: bool, eager: bool
 ) -> Context:
     """RTX compiles its kernels here. `eager` makes it finish tuning a shape before running it."""
     if flavour == "classic":
-        return Context(engine.create_execution_context())
+        context = Context(engine.create_execution_context())
+    else:
+        context = _new_rtx_context(trt, engine, saved_kernels, graphs, eager)
+    if context.handle is not None:
+        # It inherits the plan's DETAILED, which slows every enqueue. Layer names are unaffected.
+        context.handle.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+    return context
+
+
+def _new_rtx_context(
+    trt: Any, engine: Any, saved_kernels: bytes | None, graphs: bool, eager: bool
+) -> Context:
     config = engine.create_runtime_config()
     if config is None:
         return Context(None)
@@ -115,6 +150,11 @@ def new_context(
     if graphs:
         config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
     return Context(engine.create_execution_context(config), config, cache)
+
+
+def specialises_kernels(flavour: str) -> bool:
+    """Whether a dynamic shape first runs generic kernels, and later ones compiled for it."""
+    return flavour == "rtx"
 
 
 def has_own_cuda_graphs(flavour: str) -> bool:

@@ -24,9 +24,10 @@ def serve(flavour: str, folder: str, parent: int) -> None:
     threading.Thread(target=_exit_with, args=(parent, folder), daemon=True).start()
     trt = flavours.load(flavour)
     logger = flavours.logger_of(trt)
-    builder = trt.Builder(logger)
+    builder = None
     for line in sys.stdin:
         try:
+            builder = builder or flavours.create(trt, "Builder")
             answer = _handle(trt, builder, flavour, json.loads(line))
         except (RuntimeError, OSError, MemoryError) as error:
             answer = {"trouble": f"{type(error).__name__}: {error}"}
@@ -62,13 +63,15 @@ def _handle(trt: Any, builder: Any, flavour: str, request: dict[str, Any]) -> di
     timings = Path(request["timings"])
     saved = timings.read_bytes() if timings.exists() else b""
     timing_cache = flavours.attach_timing_cache(flavour, config, saved)
+    figures = flavours.logger_of(trt).activation_bytes
+    figures.clear()
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         return {"failed": "build"}
     Path(request["plan"]).write_bytes(memoryview(plan))
     if timing_cache is not None:
         timings.write_bytes(memoryview(timing_cache.serialize()))
-    return {}
+    return {"activation_bytes": max(figures, default=None)}
 
 
 def _configure(trt: Any, builder: Any, request: dict[str, Any]) -> Any:

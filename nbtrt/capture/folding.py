@@ -16,7 +16,7 @@ _ALLOWED_GROWTH = 2**20
 
 
 def fold_constants(graph: Graph, keep: Callable[[Site], bool]) -> None:
-    _drop_unused(graph)
+    drop_unused(graph)
     known = {name: x for name, x in graph.constants.items() if name not in graph.updates}
     remaining = []
     for op in graph.ops:
@@ -24,7 +24,7 @@ def fold_constants(graph: Graph, keep: Callable[[Site], bool]) -> None:
             # An op that fails here fails again in a call, where the error has its context.
             with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
                 run_op(op, known, {}, torch.device("cpu"))
-                graph.folded.append(op.site)
+                graph.absorbed[op.site] = "constant, so computed once"
                 continue
         remaining.append(op)
     graph.ops = remaining
@@ -45,12 +45,15 @@ def _is_foldable(op: Op, graph: Graph, known: dict[str, torch.Tensor]) -> bool:
     return written <= read + _ALLOWED_GROWTH
 
 
-def _drop_unused(graph: Graph) -> None:
+def drop_unused(graph: Graph) -> None:
     needed, kept = graph.needed_at_end, []
     for op in reversed(graph.ops):
         if needed.intersection(op.results) or op.binds or not op.results or op.is_random:
             # topk's indices are checked through its values.
             is_whole = op.binds or op.is_random or op.target is torch.ops.aten.topk.default
-            kept.append(op if is_whole else replace(op, unused=frozenset(op.results) - needed))
+            is_whole = is_whole or needed.issuperset(op.results)
+            kept.append(
+                op if is_whole else replace(op, unused=op.unused | (set(op.results) - needed))
+            )
             needed.update(op.inputs)
     graph.ops = kept[::-1]

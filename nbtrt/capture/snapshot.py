@@ -69,8 +69,19 @@ def copy_to(module: nn.Module, device: torch.device) -> nn.Module:
     return _Copier(lambda x: x if x.device == device else _cloned(x, device)).copy(module)
 
 
-def _cloned(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    clone = tensor.detach().to(device or tensor.device, copy=True)
+def copy_as(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A copy with every float tensor in `dtype`, those held as plain attributes included."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return _cloned(tensor, dtype=dtype if tensor.is_floating_point() else None)
+
+    return _Copier(cast).copy(module)
+
+
+def _cloned(
+    tensor: torch.Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    clone = tensor.detach().to(device or tensor.device, dtype or tensor.dtype, copy=True)
     return nn.Parameter(clone, requires_grad=False) if isinstance(tensor, nn.Parameter) else clone
 
 

@@ -11,7 +11,7 @@ import onnx
 import onnx.version_converter
 import torch
 
-from nbtrt import torch_private
+from nbtrt import optimise
 from nbtrt.blueprint import Blueprint, Port
 from nbtrt.build.builder import Fault
 from nbtrt.errors import AccuracyError, ExecutionError, OptionError, UnsupportedError, first_line
@@ -20,13 +20,14 @@ from nbtrt.job import Job
 from nbtrt.onnx_file import measuring, pools
 from nbtrt.onnx_file.blockers import BlockerSearch, owner_of
 from nbtrt.onnx_file.source import OnnxSource, declared_shape, dtype_of
-from nbtrt.onnx_graph import TORCH_TYPES, OnnxGraph
+from nbtrt.onnx_graph import OPSET, TORCH_TYPES, OnnxGraph
 from nbtrt.planning import flops
 from nbtrt.planning.refusals import STAGES
 from nbtrt.planning.subject import Subject
+from nbtrt.precision.census import Census
 from nbtrt.precision.policy import Precision
 from nbtrt.report import Accuracy, OpRow, Report, SegmentRow, merged
-from nbtrt.report_text import format_shapes, site_text
+from nbtrt.report_text import format_shapes, site_text, unfused_attention_notice
 from nbtrt.runtime.contract import Contract
 from nbtrt.runtime.converted import Converted
 from nbtrt.runtime.engine import Engine
@@ -65,16 +66,21 @@ class FileConversion:
             blueprint = self._blueprint(subject)
         with job.stage("build"):
             engine = self._engine(blueprint, subject, checklist)
-        rows = merged(self._rows())
+        census = Census((engine.blueprint if engine else blueprint).graph)
+        rows = merged(self._rows(census.by_op))
+        if census.unfused_attention:
+            self.notices.append(
+                unfused_attention_notice(census.unfused_attention, self.precision.name)
+            )
         if engine is None:
             self._refuse(rows, report_only)
         contract = Contract.of(self.source.example, self.space, [job.target.device])
         report = Report(self.file.name, rows, (self._segment(engine, rows),) if engine else ())
         program = self._program(blueprint, engine)
         converted = Converted(contract, program, report, job.target, job.settings)
-        if engine and checklist and job.settings.verify:
+        if engine and subject and checklist and job.settings.verify:
             with job.stage("verify"):
-                report = replace(report, accuracy=self._verify(converted, checklist))
+                report = replace(report, accuracy=self._verify(converted, subject, checklist))
         converted.report = replace(report, notices=tuple(self.notices))
         return converted
 
@@ -112,6 +118,7 @@ class FileConversion:
             tuple(port.name for port in engine.blueprint.inputs),
             tuple(port.name for port in engine.blueprint.outputs),
             len(engine.plan),
+            engine.activation_bytes,
         )
 
     def _subject(self) -> Subject | None:
@@ -183,13 +190,13 @@ class FileConversion:
         version = max(
             (o.version for o in model.proto.opset_import if o.domain in ("", "ai.onnx")), default=0
         )
-        if version >= torch_private.OPSET:
+        if version >= OPSET:
             return True
         try:
-            model.proto = onnx.version_converter.convert_version(model.proto, torch_private.OPSET)
+            model.proto = onnx.version_converter.convert_version(model.proto, OPSET)
         except Exception as error:  # it raises from C++, in several ways
             raise UnsupportedError(
-                f"{self.file.name} has opset {version} and must be raised to {torch_private.OPSET} "
+                f"{self.file.name} has opset {version} and must be raised to {OPSET} "
                 f"for this, which failed: {first_line(error)}. Export it with that opset."
             ) from None
         model.proto.ir_version = 10
@@ -214,7 +221,7 @@ class FileConversion:
             )
 
     def _is_pinned(self, name: str) -> bool:
-        node, settings = self.nodes[name.partition("/")[0]], self.job.settings
+        node, settings = self.nodes[name], self.job.settings
         by_name = any(
             fnmatch.fnmatchcase(node.name, f"{pattern}*") for pattern in settings.fp32_modules
         )
@@ -229,12 +236,20 @@ class FileConversion:
                 'Use precision="fp32".'
             )
         calls = [call for call, _ in subject.calibration]
-        calls += [] if self.precision.name == "int8" else [sample.call for sample in checklist]
-        return self.precision.apply(model, lambda: map(self.file.feed, calls), self._is_pinned)
+        calls += (
+            []
+            if self.precision.name == "int8"
+            else [call for call, _ in checklist.small_calls(None)]
+        )
+        model = self.precision.apply(
+            optimise.simplified(model), lambda: map(self.file.feed, calls), self._is_pinned
+        )
+        # RTX's passes rest on shapes and conventions that only a torch model's graph is sure of.
+        return optimise.tuned(model, for_rtx=False)
 
-    def _rows(self) -> Iterator[OpRow]:
+    def _rows(self, built: dict[str, str]) -> Iterator[OpRow]:
         shapes = measuring.known_shapes(self.source, self.space)
-        notes = {name.partition("/")[0]: why for name, why in self.precision.kept.items()}
+        notes = self.precision.notes
         for index, (owner, node) in enumerate(self.nodes.items()):
             if node.op_type in _NOT_COMPUTING and owner not in self.blocked:
                 continue
@@ -250,6 +265,7 @@ class FileConversion:
                 module=node.name,
                 source=f"{self.file.name}:node {index}",
                 flops=work,
+                precision=built.get(owner, ""),
             )
             if owner in self.blocked:
                 reason, words = self.blocked[owner]
@@ -268,12 +284,13 @@ class FileConversion:
             f"{summary}. They are listed as torch, but a file has no torch to fall back on."
         )
 
-    def _verify(self, converted: Converted, checklist: Checklist) -> Accuracy:
+    def _verify(self, converted: Converted, subject: Subject, checklist: Checklist) -> Accuracy:
         settings, target = self.job.settings, self.job.target
         dtypes = {TORCH_TYPES[kind] for kind in self.types.values() if kind in TORCH_TYPES}
-        tally = Tally(tolerance_for(settings, arithmetic(settings, dtypes, target.gpu is not None)))
-        for sample in checklist:
-            comparison = tally.run(converted, sample)[1]
+        tolerance = tolerance_for(settings, arithmetic(settings, dtypes, target.gpu is not None))
+        tally = Tally(tolerance, subject.judge(tolerance))
+        for sample in checklist.on(target):
+            comparison = tally.run(converted.twin(sample.engine), sample)[1]
             if comparison.mismatch:
                 mismatch = comparison.mismatch.replace("torch's", "the file's")
                 raise AccuracyError(

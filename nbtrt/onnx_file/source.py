@@ -22,6 +22,7 @@ from nbtrt.errors import FileError, OptionError, ShapeError, first_line
 from nbtrt.onnx_graph import TORCH_TYPES, OnnxGraph
 from nbtrt.precision.emulation import with_explicit_rounding
 from nbtrt.runtime.preview import Session, to_numpy
+from nbtrt.settings import Settings
 from nbtrt.shapes.spec import AxisSpec, Spec, parse_profiles
 from nbtrt.source import Source, private_call
 from nbtrt.storage.files import as_path
@@ -70,6 +71,9 @@ class OnnxSource(Source):
     @property
     def file(self) -> OnnxFile:
         return vars(self.module)["file"]
+
+    def other_dtype(self, settings: Settings) -> None:
+        """A file has no torch model to run in another dtype."""
 
     def profiles_from(self, shapes: Any) -> list[dict[str, Spec]]:
         return _profiles(self.file, shapes)

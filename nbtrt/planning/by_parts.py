@@ -176,9 +176,10 @@ class PartwiseConversion:
     def _verify(self, converted: Converted) -> Accuracy:
         job = self.job
         name = arithmetic(job.settings, self.subject.source.dtypes, job.target.gpu is not None)
-        tally = Tally(tolerance_for(job.settings, name))
-        for sample in self.checklist:
-            outcome, comparison = tally.run(converted.twin(), sample)
+        tolerance = tolerance_for(job.settings, name)
+        tally = Tally(tolerance, self.subject.judge(tolerance))
+        for sample in self.checklist.on(job.target):
+            outcome, comparison = tally.run(converted.twin(sample.engine), sample)
             note = None
             if comparison.mismatch and outcome:
                 comparison = compare(

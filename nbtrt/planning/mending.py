@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
+from nbtrt.build.preflight import Target
 from nbtrt.capture.snapshot import scratch_copy
 from nbtrt.errors import AccuracyError, CaptureError, first_line
 from nbtrt.graph import Graph, Op
 from nbtrt.job import Job
 from nbtrt.onnx_graph import raw_bytes
-from nbtrt.planning import refusals
+from nbtrt.planning import drift, refusals
 from nbtrt.planning.planner import Planner
 from nbtrt.planning.subject import Subject
 from nbtrt.report import Accuracy
 from nbtrt.report_text import format_shapes
 from nbtrt.runtime.contract import Contract
 from nbtrt.runtime.interpreter import run_graph
-from nbtrt.runtime.program import Program
+from nbtrt.runtime.program import EngineStep, Program
 from nbtrt.storage.cache import key_of
 from nbtrt.verify.checking import Checklist, Tally, unverified_notes
-from nbtrt.verify.compare import compare, named_leaves
+from nbtrt.verify.compare import Comparison, compare, named_leaves
 from nbtrt.verify.diagnosis import Diagnosis, Examiner
-from nbtrt.verify.reference import Sample, outcome_of
+from nbtrt.verify.reference import Outcome, Sample, outcome_of
 from nbtrt.verify.tolerance import DEFAULTS, arithmetic, tolerance_for
-
-_DRIFT_ROUNDS = 4
 
 
 class Verifier:
@@ -47,7 +47,7 @@ class Verifier:
         dtypes = {kind.dtype for kind in graph.types.values()}
         name = arithmetic(self.settings, dtypes, job.target.gpu is not None)
         self.rounding, self.tolerance = DEFAULTS[name], tolerance_for(self.settings, name)
-        self._drifts = 0
+        self.judge = subject.judge(self.tolerance)
 
     def verdict(self, program: Program) -> Accuracy | None:
         """None once the plan has been changed to mend a mismatch."""
@@ -96,21 +96,22 @@ class Verifier:
         )
 
     def _verify(self, program: Program) -> Accuracy | None:
-        tally = Tally(self.tolerance)
-        for sample in self.checklist:
-            outcome, comparison = tally.run(self._callable(program.twin()), sample)
+        tally = Tally(self.tolerance, self.judge)
+        for sample in self.checklist.on(self.job.target):
+            outcome, comparison = tally.run(self._callable(program.twin(sample.engine)), sample)
             excuse = None
             if comparison.mismatch:
                 self._check_capture(program, sample)
-                profile = self.subject.space.profile_for(sample.point)
-                found = Examiner(
-                    program, self.planner, sample, profile, self.tolerance, self.rounding
-                ).diagnose()
-                if not (found.excuse and outcome):
-                    self._mend(found, sample, comparison.mismatch)
+                found = self._examiner(program, sample).diagnose()
+                for op, stage, words in found.culprits:
+                    self.planner.blame(op, stage, words)
+                if found.culprits:
                     return None
-                excuse = found.excuse
-                comparison = compare(outcome.result, found.expected, self.tolerance)
+                if found.excuse and outcome:
+                    excuse = found.excuse
+                    comparison = compare(outcome.result, found.expected, self.tolerance)
+                elif not (excuse := self._cure_drift(program, sample, outcome, comparison, found)):
+                    return None
             tally.add(sample, comparison, excuse)
         if program.state:
             self._verify_state(program, tally)
@@ -119,6 +120,10 @@ class Verifier:
         return tally.accuracy(
             self.job.target.executor, self.checklist.notes, unverified_notes(program.engines)
         )
+
+    def _examiner(self, program: Program, sample: Sample) -> Examiner:
+        profile = self.subject.space.profile_for(sample.point)
+        return Examiner(program, self.planner, sample, profile, self.tolerance, self.rounding)
 
     def _callable(self, program: Program) -> Any:
         return lambda *args, **kwargs: program(*self.contract.admit(args, kwargs))
@@ -152,46 +157,74 @@ class Verifier:
         if gap:
             raise CaptureError(f"its trace does not behave as it does on {sample.label}: {gap}")
 
-    def _mend(self, found: Diagnosis, sample: Sample, mismatch: str) -> None:
-        planner = self.planner
-        for op, stage, words in found.culprits:
-            planner.blame(op, stage, words)
-        if found.culprits:
-            return
-        self._drifts += 1
-        start = found.drifting
-        # Mending the ops before it moves the drift further on, so the last round takes them all.
-        is_last = self._drifts == _DRIFT_ROUNDS and self.settings.precision == "fp32"
-        suspects = self.graph.ops if is_last else self.graph.upstream([start] if start else [])
-        before = [op for op in suspects if op in planner.fragments]
-        site = start.site if start else None
-        where = (
-            f"{site.op} in {site.module or 'the top module'} at {site.line}"
-            if site
-            else "the output"
-        )
-        may_mend = self.tolerance is self.rounding and self._drifts <= _DRIFT_ROUNDS
-        low = [op for op in before if planner.runs_low(op) and op.name not in planner.pinned]
-        if may_mend and low and self.settings.precision != "int8":
-            why = f"in {self.settings.precision}, rounding adds up to too much by {where}"
-            planner.pinned |= dict.fromkeys((op.name for op in low), why)
-        elif may_mend and before and self.settings.precision == "fp32":
-            refusal = refusals.Refusal(
-                "the model amplifies its rounding errors beyond the tolerance",
-                "If that difference is acceptable, pass a wider rtol= or atol=.",
-                f"the results part at {where}",
+    def _cure_drift(
+        self,
+        program: Program,
+        sample: Sample,
+        outcome: Outcome | None,
+        comparison: Comparison,
+        found: Diagnosis,
+    ) -> str | None:
+        """Move the fewest ops up a precision, or return a note on why none need move."""
+        judge, precision = self.judge, self.settings.precision
+        site = found.drifting.site if found.drifting else None
+        where = f"{site.op} in {site.module or 'the top module'} at {site.line}" if site else ""
+        where = where or "the output"
+        if judge and outcome and judge.is_inconclusive(outcome.result, sample):
+            return (
+                f"On {sample.label}, an input that nbtrt derived, {comparison.mismatch}. No op is "
+                "wrong, so it is put down to rounding; check real inputs of that size."
             )
-            for op in before:
-                planner.keep_in_torch(op, refusal)
-        else:
-            cures = (
+        cure = self._find_cure(program, sample) if judge else None
+        if cure is None:
+            advice = (
                 "pin that part with fp32_modules= (--fp32-modules)"
-                if low
+                if any(map(self.planner.runs_low, self.graph.ops))
                 else "keep that part in torch with torch_modules= (--torch-modules)"
             )
             raise AccuracyError(
                 f"On {sample.label} ({format_shapes(sample.call.shapes)}) in "
-                f"{self.job.target.executor}, {mismatch}. No single op is wrong; the error grows "
-                f"too large at {where}. Either {cures}, or widen rtol= and atol= (--rtol, "
-                "--atol). With verify=False, .error_by_module() shows the error along the model."
+                f"{self.job.target.executor}, {comparison.mismatch}. No single op is wrong; the "
+                f"error grows too large at {where}. Either {advice}, or widen rtol= and atol= "
+                "(--rtol, --atol). With verify=False, .error_by_module() shows the error along "
+                "the model."
             )
+        refusal = refusals.Refusal(
+            "the model amplifies its rounding errors beyond the tolerance",
+            "If that difference is acceptable, pass a wider rtol= or atol=.",
+            f"the results part at {where}",
+        )
+        for op in cure:
+            if precision == "fp32":
+                self.planner.keep_in_torch(op, refusal)
+            else:
+                self.planner.pinned[op.name] = (
+                    f"in {precision} its rounding grows too large by {where}"
+                )
+        return None
+
+    def _find_cure(self, program: Program, sample: Sample) -> list[Op] | None:
+        """Ops to pin to float32, or if that is the precision, to keep in torch."""
+        planner, target = self.planner, self.job.target
+        is_low = self.settings.precision != "fp32"
+
+        def passes(ops: Sequence[Op], on: Target) -> bool:
+            steps = planner.trial(on, pinned=ops) if is_low else planner.trial(on, in_torch=ops)
+            if steps is None:
+                return False
+            trial = Program(self.graph, steps, program.layout, on.device, program.state)
+            return (
+                not Tally(self.tolerance, self.judge)
+                .run(self._callable(trial.twin(sample.engine)), sample)[1]
+                .mismatch
+            )
+
+        # Builds are dear, so the preview is searched wherever it shows the same trouble.
+        preview = replace(target, gpu=None, device=torch.device("cpu"))
+        on = target if target.gpu and passes((), preview) else preview
+        in_engines = [op for s in program.steps if isinstance(s, EngineStep) for op in s.ops]
+        return drift.cheapest_cure(
+            [op for op in in_engines if planner.runs_low(op) or not is_low],
+            lambda ops: passes(ops, on),
+            drift.BUILD_TRIES if on.gpu else drift.PREVIEW_TRIES,
+        )

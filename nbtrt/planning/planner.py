@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
+from nbtrt import optimise
 from nbtrt.blueprint import Blueprint, trivial_blueprint
 from nbtrt.build.builder import Fault
+from nbtrt.build.preflight import Target
 from nbtrt.errors import BuildError
 from nbtrt.graph import Graph, Op
 from nbtrt.job import Job
@@ -18,7 +19,7 @@ from nbtrt.planning import refusals
 from nbtrt.planning.partition import Stage, is_too_small, partition
 from nbtrt.planning.refusals import Refusal
 from nbtrt.planning.search import first_failing
-from nbtrt.precision.half import allow_bfloat16
+from nbtrt.precision.census import Census
 from nbtrt.precision.policy import Precision
 from nbtrt.rewrites import registry
 from nbtrt.runtime.engine import Engine
@@ -49,6 +50,8 @@ class Planner:
         self._segments: dict[Any, Segment] = {}
         self._parsed: set[Segment] = set()
         self._engines: dict[Segment, Engine] = {}
+        self._censuses: dict[Segment, Census] = {}
+        self._narrowed: set[str] = set()
         self._first_refusals: dict[Op, Refusal] = {}
         self.fragments: dict[Op, Fragment] = {}
         self.refusals: dict[Op, Refusal] = {}
@@ -75,8 +78,8 @@ class Planner:
     def translate(self) -> None:
         translator = self._translator
         ops = [op for op in self._graph.ops if op not in self.refusals]
-        # Only torch's own ops: a converter, or a custom op's definition, may change unseen.
-        usual = (translator.signature(op, Way.USUAL) for op in ops if op.target.namespace == "aten")
+        # Only built-in ops: a converter, or a custom op's definition, may change unseen.
+        usual = (translator.signature(op, Way.USUAL) for op in ops if op.is_built_in)
         stored = StoredFragments(self._job.cache, usual)
         translator.fragments |= stored.load(self._profiles)
         for op in ops:
@@ -100,13 +103,13 @@ class Planner:
         self.refusals[op] = self._first_refusals[op]
 
     def runs_low(self, op: Op) -> bool:
-        return any(name.startswith(f"{op.name}/") for name in self.precision.lowered)
+        return op.name in self._narrowed and op.name not in self.pinned
 
     def blame(self, op: Op, stage: str, words: str) -> None:
         """Take one step back: to float32, to another translation, or to torch."""
         if op not in self.fragments:
             return
-        if self.runs_low(op) and op.name not in self.pinned:
+        if self.runs_low(op):
             cause = refusals.refused_at(stage, op, words).reason
             self.pinned[op.name] = f"in {self.precision.name} {cause}: {words}"
             return
@@ -131,6 +134,11 @@ class Planner:
             steps += [self._step(segment, self._engines[segment])] if segment else stage.ops
         return steps
 
+    @property
+    def censuses(self) -> list[Census]:
+        """One for each engine of the last plan."""
+        return [self._censuses[segment] for segment in self._engines]
+
     def _stages(self) -> list[Stage]:
         self.too_small = set()
         while True:
@@ -150,13 +158,9 @@ class Planner:
         chosen = {op: self.fragments[op] for op in ops}
         key = (*chosen.items(), *results, *(op.name in self.pinned for op in ops))
         if key not in self._segments:
-            segment = self._segments[key] = self._assembler.assemble(chosen, results)
-            if any(
-                self._graph.types[n].dtype is torch.bfloat16
-                for op in ops
-                for n in (*op.inputs, *op.results)
-            ):
-                allow_bfloat16(segment.blueprint.graph)
+            segment = self._assembler.assemble(chosen, results)
+            blueprint = segment.blueprint.with_graph(optimise.simplified(segment.blueprint.graph))
+            self._segments[key] = replace(segment, blueprint=blueprint)
         return self._segments[key]
 
     @staticmethod
@@ -169,7 +173,9 @@ class Planner:
             return True
         faults = {}
         for segment in segments:
-            is_known = segment in self._parsed or (is_fp32 and builder.is_cached(segment.blueprint))
+            is_known = segment in self._parsed or (
+                is_fp32 and builder.is_cached(self._lowered(segment))
+            )
             if not is_known and (fault := builder.parse(segment.blueprint)):
                 faults[segment] = fault
             else:
@@ -180,7 +186,11 @@ class Planner:
 
     def _builds(self, segment: Segment) -> bool:
         if segment not in self._engines:
-            made = self._engine(segment)
+            blueprint = self._lowered(segment)
+            census = self._censuses[segment] = Census(blueprint.graph)
+            if self.precision.name != "fp32":
+                self._narrowed = self._narrowed - {op.name for op in segment.ops} | census.narrowed
+            made = self._job.make_engine(blueprint)
             if isinstance(made, Fault):
                 parse_only = made.stage == "parse" and self.precision.name == "fp32"
                 self._blame_all(self._culprits(segment, made, parse_only))
@@ -188,16 +198,15 @@ class Planner:
             self._engines[segment] = made
         return True
 
-    def _lowered(self, segment: Segment) -> Blueprint:
+    def _lowered(self, segment: Segment, also_pinned: Collection[str] = ()) -> Blueprint:
         graph = self.precision.apply(
             segment.blueprint.graph,
             lambda: self._activations(segment),
-            lambda node: node.partition("/")[0] in self.pinned,
+            lambda op: op in self.pinned or op in also_pinned,
         )
-        return replace(segment.blueprint, graph=graph)
-
-    def _engine(self, segment: Segment, trial: bool = False) -> Engine | Fault:
-        return self._job.make_engine(self._lowered(segment), trial)
+        return segment.blueprint.with_graph(
+            optimise.tuned(graph, self._job.target.flavour == "rtx")
+        )
 
     def _blame_all(self, culprits: list[tuple[Op, str, str]]) -> None:
         """Ops with the very same translation and shapes would meet the same refusal."""
@@ -221,7 +230,7 @@ class Planner:
             prefix = self._prefix(ops, segment.results)
             if parse_only:
                 return self._job.builder.parse(prefix.blueprint) is not None
-            return isinstance(self._engine(prefix, trial=True), Fault)
+            return isinstance(self._job.make_engine(self._lowered(prefix), trial=True), Fault)
 
         return [(first_failing(segment.ops, fails), fault.stage, fault.words)]
 
@@ -246,10 +255,29 @@ class Planner:
         """An engine for these ops that may return its insides too; None if it will not build."""
         inside = [name for op in ops for name in op.results]
         segment = self._prefix(ops, inside if every_result else self._graph.needed_at_end)
-        if self._job.target.gpu is None:  # the preview needs no plan
-            engine: Any = Engine(b"", self._lowered(segment), self._job.target, self._job.settings)
-        else:
-            engine = self._engine(segment, trial=True)
+        return self._trial_step(segment, self._job.target)
+
+    def trial(
+        self, target: Target, pinned: Collection[Op] = (), in_torch: Collection[Op] = ()
+    ) -> list[Step] | None:
+        """The steps if these ops were moved too; None if an engine will not build."""
+        steps: list[Step] = []
+        for stage in partition(self._graph, self.fragments.keys() - self.too_small - {*in_torch}):
+            if not (stage.in_engine and stage.results):
+                steps += stage.ops
+            elif step := self._trial_step(self._segment(stage.ops, stage.results), target, pinned):
+                steps.append(step)
+            else:
+                return None
+        return steps
+
+    def _trial_step(
+        self, segment: Segment, target: Target, pinned: Collection[Op] = ()
+    ) -> EngineStep | None:
+        blueprint = self._lowered(segment, {op.name for op in pinned})
+        if target.gpu is None:  # the preview needs no plan
+            return self._step(segment, Engine(b"", blueprint, target, self._job.settings))
+        engine = self._job.make_engine(blueprint, trial=True)
         return None if isinstance(engine, Fault) else self._step(segment, engine)
 
 

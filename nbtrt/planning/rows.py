@@ -6,10 +6,14 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
+from nbtrt.capture.reading import op_name
 from nbtrt.graph import Graph, Op, Site, Value, walk
-from nbtrt.planning.flops import flops
+from nbtrt.planning.flops import flops, is_heavy
 from nbtrt.planning.planner import Planner
 from nbtrt.planning.refusals import TOO_SMALL, Refusal
+from nbtrt.precision.census import precision_of
 from nbtrt.report import STATUSES, OpRow, SegmentRow, merged
 from nbtrt.runtime.program import EngineStep, Step
 from nbtrt.shapes.ranges import Point
@@ -35,7 +39,7 @@ def op_flops(graph: Graph, point: Point) -> dict[Op, float]:
     sizes = {name: 1 for op in graph.ops for name, _, _ in op.binds} | point
     return {
         op: flops(
-            op.site.op if op.site else "",
+            _work_of(op),
             shapes(x.name for x in walk(op.args) if isinstance(x, Value)),
             shapes(op.results),
         )
@@ -43,10 +47,18 @@ def op_flops(graph: Graph, point: Point) -> dict[Op, float]:
     }
 
 
+def _work_of(op: Op) -> str:
+    """The user's op, unless ours stands for several of theirs or serves one."""
+    if op.target is torch.ops.nbtrt.attention.default:
+        return "aten.scaled_dot_product_attention"
+    is_helper = op.site and is_heavy(op.site.op) and not is_heavy(op_name(op.target))
+    return op.site.op if op.site and not is_helper else op_name(op.target)
+
+
 def op_rows(graph: Graph, planner: Planner, work: Mapping[Op, float]) -> tuple[OpRow, ...]:
-    notes = {node.partition("/")[0]: why for node, why in planner.precision.kept.items()}
-    notes |= planner.pinned
-    rows = {site: row_of(site, "rewritten", "constant, so computed once") for site in graph.folded}
+    notes = planner.precision.notes | planner.pinned
+    built = {op: name for census in planner.censuses for op, name in census.by_op.items()}
+    rows = {site: row_of(site, "rewritten", why) for site, why in graph.absorbed.items()}
     for op in graph.ops:
         if op.site is None:
             continue
@@ -57,11 +69,19 @@ def op_rows(graph: Graph, planner: Planner, work: Mapping[Op, float]) -> tuple[O
             reason = planner.fragments[op].reason or ""
             row = row_of(op.site, "rewritten" if reason else "native", reason, work[op])
             row = replace(row, precision_note=notes.get(op.name, ""))
+        dtypes = (graph.types[name].dtype for name in (*op.results, *op.inputs))
+        row = replace(row, precision=precision_of(dtypes) if refusal else built.get(op.name, ""))
         if (earlier := rows.get(op.site)) is not None:  # one op of the user's, several of ours
             worst = min(
                 earlier, row, key=lambda r: (STATUSES.index(r.status), r.reason == TOO_SMALL.reason)
             )
-            row = replace(worst, flops=max(earlier.flops, row.flops))
+            dearest = max(row, earlier, key=lambda r: (bool(r.precision), r.flops))
+            row = replace(
+                worst,
+                flops=max(earlier.flops, row.flops),
+                precision=dearest.precision,
+                precision_note=row.precision_note or earlier.precision_note,
+            )
         rows[op.site] = row
     return merged(rows.values())
 
@@ -101,6 +121,7 @@ def segment_rows(
                 described(read),
                 described(name for name in made if name in read_later),
                 len(engine.plan) if engine else 0,
+                engine.activation_bytes if engine else None,
             )
         )
         read_later.update(read)

@@ -1,4 +1,4 @@
-"""Finds the item that makes a sequence fail."""
+"""Searches for the items behind a failure, in few tries."""
 
 from __future__ import annotations
 
@@ -13,3 +13,28 @@ def first_failing(items: Sequence[Item], fails: Callable[[Sequence[Item]], bool]
     """The last item of the shortest prefix that fails, in log2(n) tries. The whole is known to."""
     index = bisect.bisect_left(range(len(items) - 1), True, key=lambda i: fails(items[: i + 1]))
     return items[index]
+
+
+def fewest_that_suffice(
+    items: Sequence[Item], suffice: Callable[[Sequence[Item]], bool], tries: int
+) -> list[Item]:
+    """A subset from which no item can be spared, with earlier items preferred (QuickXplain).
+
+    All the items are known to suffice, and none not to. Finding k of n takes about 2k log2(n / k)
+    tries; once `tries` are spent, the items not yet ruled out stay in.
+    """
+
+    def needed(given: list[Item], pool: list[Item], is_new: bool) -> list[Item]:
+        nonlocal tries
+        if tries <= 0:
+            return pool
+        tries -= is_new
+        if is_new and suffice(given):
+            return []
+        if len(pool) == 1:
+            return pool
+        early, late = pool[: len(pool) // 2], pool[len(pool) // 2 :]
+        from_late = needed(given + early, late, True)
+        return needed(given + from_late, early, bool(from_late)) + from_late
+
+    return needed([], list(items), False)

@@ -22,6 +22,7 @@ from nbtrt.verify.allowed import RangeCheck
 from nbtrt.verify.checking import Checklist
 from nbtrt.verify.ranges import Findings, check_graph, implied_ties
 from nbtrt.verify.reference import Sample, run_original
+from nbtrt.verify.rounding import RoundingJudge
 from nbtrt.verify.side_effects import SideEffects, observe
 from nbtrt.verify.tolerance import DEFAULTS, Tolerance, arithmetic
 
@@ -72,6 +73,12 @@ class Subject:
         contract = Contract.of(call, self.space, [self.source.home, device])
         contract.key_order = call.key_order if self.effects.reads_key_order else None
         return contract
+
+    def judge(self, tolerance: Tolerance) -> RoundingJudge | None:
+        """None under the user's own tolerance, and in INT8, which are held to the letter."""
+        if not tolerance.slight:
+            return None
+        return RoundingJudge(tolerance, self.source.module, self.source.other_dtype(self.settings))
 
     def range_check(self, graph: Graph | None = None) -> RangeCheck:
         conditions = graph.conditions if graph else []

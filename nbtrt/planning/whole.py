@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nbtrt.capture.attention import restate_attention
 from nbtrt.errors import UnsupportedError
 from nbtrt.graph import Graph, Op
 from nbtrt.job import Job
@@ -17,7 +18,8 @@ from nbtrt.planning.mending import Verifier
 from nbtrt.planning.planner import Planner
 from nbtrt.planning.subject import Subject
 from nbtrt.report import Accuracy, OpRow, Report
-from nbtrt.report_text import site_text
+from nbtrt.report_text import site_text, unfused_attention_notice
+from nbtrt.rewrites import registry
 from nbtrt.runtime.converted import Converted
 from nbtrt.runtime.program import Program
 from nbtrt.shapes.ranges import corner
@@ -31,6 +33,11 @@ class WholeConversion:
         self.job, self.settings = job, job.settings
         with job.stage("capture"):
             self.subject, self.graph, self.layout, findings = subject.traced()
+        if not findings.unstable:
+            with job.stage("translate"):
+                self.graph = restate_attention(
+                    self.graph, self.subject.space.profiles, self._is_chosen
+                )
         subject, graph = self.subject, self.graph
         self.notices = list(subject.notices)
         self.profiles = with_data_ranges(graph, subject.space.profiles)
@@ -43,6 +50,11 @@ class WholeConversion:
         with job.stage("translate"):
             self._set_aside(findings.unstable)
             self.planner.translate()
+
+    def _is_chosen(self, op: Op) -> bool:
+        """Whether the user has said how the op is to run."""
+        has_converter = registry.converter_for(op.target) or registry.is_disabled(op.target)
+        return bool(has_converter or (op.site and self.subject.kept(op.site)))
 
     def _set_aside(self, unstable: dict[Op, str]) -> None:
         graph, planner, subject = self.graph, self.planner, self.subject
@@ -85,6 +97,8 @@ class WholeConversion:
                     f"For {op.target.overloadpacket}, {problem.reason}, so it was not used: "
                     f"{problem.detail}"
                 )
+        if unfused := sum(census.unfused_attention for census in self.planner.censuses):
+            self.notices.append(unfused_attention_notice(unfused, self.settings.precision))
         segments = rows.segment_rows(self.graph, program.steps, work, self.labels)
         report = Report(
             self.subject.source.name, op_rows, segments, accuracy, notices=tuple(self.notices)
@@ -105,7 +119,7 @@ class WholeConversion:
 def _activations(subject: Subject, graph: Graph, checklist: Checklist, segment: Segment) -> Any:
     batches = list(subject.calibration)
     if subject.settings.precision != "int8":  # sums and positions grow with the sizes
-        batches += [(sample.call, sample.point) for sample in checklist]
+        batches += checklist.small_calls(graph)
     return calibration.segment_inputs(graph, segment, batches, subject.source.home)
 
 

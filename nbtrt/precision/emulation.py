@@ -7,24 +7,17 @@ between, which would hide an overflow.
 from __future__ import annotations
 
 import onnx
-import torch
 from onnx import TensorProto
 
-from nbtrt.onnx_graph import ONNX_TYPES, OnnxGraph, cast_node
+from nbtrt.onnx_edit import Edit, only_reader
+from nbtrt.onnx_graph import LOW, ONNX_TYPES, OnnxGraph, cast_node, mentioned_types
+from nbtrt.optimise.attention import find_scores
+from nbtrt.precision.half import MOVING
 
-LOW = (torch.float16, torch.bfloat16)
 _LOW_TYPES = {ONNX_TYPES[dtype] for dtype in LOW}
 
 
-def _mentions_low_precision(graph: onnx.GraphProto) -> bool:
-    declared = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
-    casts = [a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute]
-    stored = [tensor.data_type for tensor in graph.initializer]
-    return not _LOW_TYPES.isdisjoint(declared + casts + stored)
-
-
-def rounded(source: str, result: str, low_type: int, name: str) -> list[onnx.NodeProto]:
-    """Nodes that round a float32 tensor to a low type and widen it again."""
+def _rounded(source: str, result: str, low_type: int, name: str) -> list[onnx.NodeProto]:
     return [
         cast_node(source, f"{result}/narrow", low_type, f"{name}/narrow"),
         cast_node(f"{result}/narrow", result, TensorProto.FLOAT, f"{name}/widen"),
@@ -33,7 +26,7 @@ def rounded(source: str, result: str, low_type: int, name: str) -> list[onnx.Nod
 
 def with_explicit_rounding(model: OnnxGraph) -> OnnxGraph:
     """A float32 graph with the same roundings; `model` itself if it has no low precision."""
-    if not _mentions_low_precision(model.proto.graph):
+    if _LOW_TYPES.isdisjoint(mentioned_types(model.proto.graph)):
         return model
     types = model.element_types()
     result = model.copy()
@@ -46,14 +39,19 @@ def with_explicit_rounding(model: OnnxGraph) -> OnnxGraph:
     for value in (*graph.input, *graph.output):
         if value.type.tensor_type.elem_type in _LOW_TYPES:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
+    # The fused attention kernel reads its scores straight from a float32 accumulator.
+    exact = set()
+    for scores in find_scores(Edit(model)) if model.has("Softmax") else ():
+        if only_reader(scores.product.outputs[0], "Cast"):
+            exact.add(scores.product.outputs[0].name)
     nodes = []
     for node in graph.node:
         nodes.append(node)
         _widen_attributes(node, model)
-        for index, name in enumerate(node.output):
-            if types.get(name) in _LOW_TYPES:
+        for index, name in enumerate(node.output if node.op_type not in MOVING else ()):
+            if types.get(name) in _LOW_TYPES and name not in exact:
                 node.output[index] = f"{name}/exact"
-                nodes += rounded(node.output[index], name, types[name], f"{node.name}/{index}")
+                nodes += _rounded(node.output[index], name, types[name], f"{node.name}/{index}")
     result.set_nodes(nodes)
     return result
 

@@ -2,157 +2,114 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping
 
-import onnx
 import torch
-from onnx import TensorProto
 
-from nbtrt.onnx_graph import ONNX_TYPES, OnnxGraph, cast_node
+from nbtrt.onnx_edit import Edit, Node, Value, dtype_of, is_kind, made_by, onnx_type
+from nbtrt.onnx_graph import ONNX_TYPES
+from nbtrt.optimise.batch_norm import FOLDED, rounded_together
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_BFLOAT16_OPSET = 22  # the first in which Conv and the pools take it
+_SMALLEST_LAYER = 16
 
 # Nodes that move or select values without changing them.
 MOVING = frozenset(
-    [
-        "Concat",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "MaxPool",
-        "Pad",
-        "ReduceMax",
-        "ReduceMin",
-        "Relu",
-        "Reshape",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
+    {
+        *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
+        *("Identity", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "Slice"),
+        *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
+    }
 )
-_COMPUTING = frozenset(
-    [
-        "Abs",
-        "Add",
-        "AveragePool",
-        "BatchNormalization",
-        "Clip",
-        "Conv",
-        "ConvTranspose",
-        "Div",
-        "Einsum",
-        "Elu",
-        "Erf",
-        "Exp",
-        "Gelu",
-        "Gemm",
-        "GlobalAveragePool",
-        "GlobalMaxPool",
-        "HardSigmoid",
-        "HardSwish",
-        "InstanceNormalization",
-        "LayerNormalization",
-        "LeakyRelu",
-        "MatMul",
-        "Max",
-        "Min",
-        "Mul",
-        "Neg",
-        "Pow",
-        "PRelu",
-        "Reciprocal",
-        "ReduceMean",
-        "ReduceSum",
-        "Resize",
-        "Selu",
-        "Sigmoid",
-        "Softmax",
-        "Softplus",
-        "Sqrt",
-        "Sub",
-        "Tanh",
-    ]
+# Nodes that are linear in their first input, but for a bias in the third.
+PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+HEAVY = PRODUCTS | {"Attention", "GRU", "LSTM", "RNN"}
+_LIGHT = frozenset(
+    {
+        *("Abs", "Add", "AveragePool", "BatchNormalization", "Clip", "Div", "Elu", "Erf", "Exp"),
+        *("Gelu", "GlobalAveragePool", "GlobalMaxPool", "HardSigmoid", "HardSwish"),
+        *("InstanceNormalization", "LayerNormalization", "LeakyRelu", "Max", "Min"),
+        *("Mish", "Mul", "Neg", "Pow", "PRelu", "Reciprocal", "ReduceMean", "ReduceSum", "Resize"),
+        *("Selu", "Sigmoid", "Softmax", "Softplus", "Sqrt", "Sub", "Tanh"),
+    }
 )
 
 
-def data_inputs(node: onnx.NodeProto, types: dict[str, int]) -> list[int]:
-    """Which of the node's inputs change type with it. Resize's scales are float32 by definition."""
-    names = node.input[:1] if node.op_type == "Resize" else node.input
-    return [index for index, name in enumerate(names) if types.get(name) == TensorProto.FLOAT]
+def data_inputs(node: Node) -> dict[int, Value]:
+    """The inputs that change type with the node. Resize's scales are float32 by definition."""
+    values = node.inputs[:1] if is_kind(node, "Resize") else node.inputs
+    return {i: x for i, x in enumerate(values) if x is not None and dtype_of(x) is torch.float32}
 
 
-def candidates(model: OnnxGraph, types: dict[str, int]) -> list[onnx.NodeProto]:
+def candidates(edit: Edit) -> list[Node]:
     """The nodes that may run in low precision.
 
     Coordinates and masks that come from sizes alone stay float32: float16 cannot count past 2048.
     """
-    graph = model.proto.graph
-    data = {value.name for value in graph.input if value.type.tensor_type.shape.dim}
-    weights = {tensor.name for tensor in graph.initializer if len(tensor.dims) > 1}
+    data = {value for value in edit.graph.inputs if value.shape}
+    weights = {x for x in edit.graph.initializers.values() if x.shape and len(x.shape) > 1}
     found = []
-    for node in graph.node:
-        is_layout = node.op_type in MOVING and node.input[0] in weights
-        if node.op_type in ("Shape", "Size") or not (is_layout or data.intersection(node.input)):
+    for node in edit.graph:
+        reads_data = not data.isdisjoint(node.inputs) or _is_layer(edit, node)
+        is_layout = node.op_type in MOVING and node.inputs[0] in weights
+        if is_kind(node, "Shape", "Size") or not (is_layout or reads_data):
             continue
-        (data if data.intersection(node.input) else weights).update(node.output)
-        is_float = all(types.get(name) == TensorProto.FLOAT for name in node.output if name)
-        if is_float and node.op_type in MOVING | _COMPUTING:
+        (data if reads_data else weights).update(node.outputs)
+        is_float = all(dtype_of(value) is torch.float32 for value in node.outputs if value.name)
+        if is_float and is_kind(node, *MOVING, *HEAVY, *_LIGHT):
             found.append(node)
     return found
 
 
-def narrowed(
-    model: OnnxGraph, types: dict[str, int], low: Set[str], dtype: torch.dtype
-) -> OnnxGraph:
-    """The graph with the nodes named in `low` running in `dtype`."""
-    result = model.copy()
-    graph = result.proto.graph
-    del graph.value_info[:]
-    constants = {tensor.name: tensor for tensor in model.proto.graph.initializer}
-    narrow: dict[str, str] = {}
-    nodes: list[onnx.NodeProto] = []
-    for node in graph.node:
-        if node.name not in low:
-            if node.op_type in ("Shape", "Size"):
-                node.input[0] = narrow.get(node.input[0], node.input[0])
-            nodes.append(node)
-            continue
-        for index in data_inputs(node, types):
-            name = node.input[index]
-            if name not in narrow:
-                narrow[name] = f"{name}/low"
-                if name in constants:
-                    result.add_constant(narrow[name], model.constant(constants[name]).to(dtype))
-                else:
-                    nodes.append(
-                        cast_node(name, narrow[name], ONNX_TYPES[dtype], f"{node.name}/in{index}")
-                    )
-            node.input[index] = narrow[name]
-        nodes.append(node)
-        # Each result also gets a float32 form, which is dropped again if nothing reads it.
-        for index, name in enumerate(node.output):
-            if name:
-                node.output[index] = narrow[name] = f"{name}/low"
-                nodes.append(
-                    cast_node(narrow[name], name, TensorProto.FLOAT, f"{node.name}/out{index}")
+def _is_layer(edit: Edit, node: Node) -> bool:
+    """A product with a weight matrix, as on DETR's queries; not positions times frequencies."""
+    if node.op_type not in PRODUCTS or len(node.inputs) < 2:
+        return False
+    turn = made_by(node.inputs[1], "Transpose")
+    weight = edit.tensor(turn.inputs[0] if turn else node.inputs[1])
+    return weight is not None and weight.dim() > 1 and min(weight.shape[:2]) >= _SMALLEST_LAYER
+
+
+def narrow(edit: Edit, scales: Mapping[Node, float], dtype: torch.dtype) -> None:
+    """Run these nodes in `dtype`, each on inputs that are its scale times smaller."""
+    narrowed: dict[tuple[Value, float], Value] = {}
+
+    def narrow_input(node: Node, value: Value, scale: float) -> Value:
+        if (value, scale) not in narrowed:
+            if (tensor := edit.tensor(value)) is not None:
+                tensor = tensor if scale == 1 else tensor / scale
+                made = edit.constant(f"{value.name}/low", tensor.to(dtype))
+            else:
+                small = (
+                    value
+                    if scale == 1
+                    else edit.before(node, "Mul", value, torch.tensor(1 / scale))
                 )
-    result.set_nodes(nodes)
-    if dtype is torch.bfloat16:
-        allow_bfloat16(result)
-    return result
+                made = edit.cast_before(node, small, dtype)
+            narrowed[value, scale] = made
+        return narrowed[value, scale]
+
+    for node, scale in scales.items():
+        if FOLDED in node.metadata_props and scale == 1:
+            _narrow_folded(edit, node, dtype)
+        for index, value in data_inputs(node).items():
+            node.replace_input_with(index, narrow_input(node, value, 1 if index == 1 else scale))
+        # Each result also gets a float32 form, which is dropped again if nothing reads it.
+        for value in (value for value in node.outputs if value.name):
+            wide = edit.follow(value, "Cast", dtype=torch.float32, to=ONNX_TYPES[torch.float32])
+            value.dtype = onnx_type(dtype)
+            if scale == 1:
+                narrowed[wide, 1] = value
+            else:
+                edit.follow(wide, "Mul", edit.constant(f"{node.name}/scale", torch.tensor(scale)))
+    for node in edit.nodes("Shape", "Size"):
+        if cast := made_by(node.inputs[0], "Cast"):
+            node.replace_input_with(0, cast.inputs[0])
 
 
-def allow_bfloat16(model: OnnxGraph) -> None:
-    for opset in model.proto.opset_import:
-        if opset.domain in ("", "ai.onnx"):
-            opset.version = max(opset.version, _BFLOAT16_OPSET)
+def _narrow_folded(edit: Edit, layer: Node, dtype: torch.dtype) -> None:
+    weight, bias = map(edit.tensor, layer.inputs[1:])
+    if weight is not None and bias is not None:
+        for index, tensor in enumerate(rounded_together(layer, weight, bias, dtype), 1):
+            name = f"{layer.inputs[index].name}/low"  # type: ignore[union-attr]
+            layer.replace_input_with(index, edit.constant(name, tensor))

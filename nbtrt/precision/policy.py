@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-import onnx
 
-from nbtrt.onnx_graph import OnnxGraph
-from nbtrt.precision import half, int8
-from nbtrt.precision.sensitivity import sensitive_nodes
+from nbtrt.onnx_edit import Edit, Node, readers
+from nbtrt.onnx_graph import OnnxGraph, owners_in
+from nbtrt.optimise.attention import Scores, find_scores
+from nbtrt.precision import half, int8, sensitivity
 from nbtrt.runtime.preview import MissingKernel
 
 Feeds = Callable[[], Iterable[dict[str, np.ndarray]]]
@@ -18,37 +18,75 @@ Feeds = Callable[[], Iterable[dict[str, np.ndarray]]]
 class Precision:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.kept: dict[str, str] = {}  # node names, with the reason
-        self.lowered: set[str] = set()
+        self._kept: dict[str, str] = {}  # node names, with the reason; none for attention's masks
+        self._scales: dict[str, float] = {}
         self._judged: set[str] = set()
 
-    def apply(self, model: OnnxGraph, feeds: Feeds, is_pinned: Callable[[str], bool]) -> OnnxGraph:
-        """`feeds` gives real inputs of the float32 graph; `is_pinned` takes a node's name."""
+    def apply(self, graph: OnnxGraph, feeds: Feeds, is_pinned: Callable[[str], bool]) -> OnnxGraph:
+        """`feeds` gives real inputs of the float32 graph; `is_pinned` takes an op's name."""
         if self.name == "fp32":
-            return model
-        types = model.element_types()
-        nodes = [node for node in half.candidates(model, types) if not is_pinned(node.name)]
+            return graph
+
+        def is_free(node: str) -> bool:
+            return not any(map(is_pinned, owners_in(node)))
+
+        edit = Edit(graph)
+        nodes = {node.name or "": node for node in half.candidates(edit)}
         if self.name == "int8":
-            nodes = [node for node in nodes if node.op_type in int8.QUANTISED]
-        self.lowered -= {node.name for node in model.proto.graph.node}
-        if not nodes:
-            return model
-        if self.name != "int8":
-            self._judge(model, types, nodes, feeds)
-        low = {node.name for node in nodes if node.name not in self.kept}
-        self.lowered |= low
-        if self.name == "int8":
-            return int8.quantised(model, low, feeds())
-        return half.narrowed(model, types, low, half.DTYPES[self.name])
+            low = {n for n in nodes if nodes[n].op_type in int8.QUANTISED and is_free(n)}
+            return int8.quantised(graph.without_inner_shapes(), low, feeds()) if low else graph
+        attention = find_scores(edit)
+        scores = {node for found in attention for node in (*found.steps, found.softmax)}
+        # The fused kernel holds the scores in float32 at no cost, masks of -3.4e38 included.
+        wide = {node for found in attention for node in _past_biases(found, {*nodes.values()})}
+        judged = {name: node for name, node in nodes.items() if node not in wide}
+        if not self._judged.issuperset(judged):
+            self._judge(graph, edit, list(judged.values()), feeds, scores)
+        fit = [node for name, node in judged.items() if name not in self._kept and is_free(name)]
+        wide = {node for found in attention for node in _past_biases(found, {*fit})}
+        low_nodes = {n: self._scales.get(n.name or "", 1.0) for n in fit if n not in wide}
+        half.narrow(edit, low_nodes, half.DTYPES[self.name])
+        result = edit.finish()
+        result.raise_opset()
+        return result
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """Why all or part of an op stays in float32, by the op's name."""
+        return {op: why for node, why in self._kept.items() if why for op in owners_in(node)}
 
     def _judge(
-        self, model: OnnxGraph, types: dict[str, int], nodes: list[onnx.NodeProto], feeds: Feeds
+        self, graph: OnnxGraph, edit: Edit, nodes: Sequence[Node], feeds: Feeds, scores: set[Node]
     ) -> None:
-        if self._judged.issuperset(node.name for node in nodes):
-            return
+        names = [node.name or "" for node in nodes]
+        self._judged.update(names)
         try:
-            self.kept |= sensitive_nodes(model, types, nodes, half.DTYPES[self.name], feeds())
+            found = sensitivity.measure(graph, edit, nodes, half.DTYPES[self.name], feeds())
         except MissingKernel:
             why = "ONNX Runtime cannot run its engine's graph, so its values are unknown"
-            self.kept |= dict.fromkeys((node.name for node in nodes), why)
-        self._judged.update(node.name for node in nodes)
+            self._kept |= dict.fromkeys(names, why)
+            return
+        self._scales |= found.scales
+        masks = _masks_of(scores, [node for node in nodes if node.name in found.kept])
+        self._kept |= found.kept | {node.name or "": "" for node in masks}
+
+
+def _past_biases(scores: Scores, low: set[Node]) -> Sequence[Node]:
+    """The steps after the last that adds a bias in low precision, which widening would store."""
+    steps, start = (*scores.steps, scores.softmax), 0
+    for index, step in enumerate(steps):
+        operands = {value.producer() for value in step.inputs if value is not None}
+        if step in low and (operands & low) - {scores.product, *steps}:
+            start = index + 1
+    return steps[start:]
+
+
+def _masks_of(scores: set[Node], nodes: Sequence[Node]) -> set[Node]:
+    """Those of the nodes whose results go nowhere but into attention's scores."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        later = [reader for value in node.outputs for reader in readers(value)]
+        feeds_scores = later and all(n in scores or n in found for n in later)
+        if feeds_scores and node.op_type not in half.HEAVY:
+            found.add(node)
+    return found

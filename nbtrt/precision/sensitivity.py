@@ -4,156 +4,213 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import TensorProto, helper
 
 from nbtrt.calls import dtype_name
-from nbtrt.onnx_graph import ONNX_TYPES, OnnxGraph
-from nbtrt.precision.emulation import rounded
-from nbtrt.precision.half import MOVING, data_inputs
+from nbtrt.onnx_edit import Edit, Node, Value, is_kind, readers
+from nbtrt.onnx_graph import OnnxGraph
+from nbtrt.precision.half import HEAVY, MOVING, PRODUCTS, data_inputs
 from nbtrt.runtime.preview import Session
 
 # Inputs that were not seen may be this much larger than those that were.
 _HEADROOM = 4
 # A node may lose this many units in the last place of its largest result.
 _ALLOWED_ULPS = 8
+# Scaled down any further, a product's ordinary inputs would underflow.
+_LARGEST_SCALE = 2**10
+_SATURATED = 20
 _PASSING_ON = MOVING | {"Sqrt", "Pow", "Reciprocal"}
 
 
+@dataclass
+class Sensitivity:
+    """What a low precision needs, by node name."""
+
+    kept: dict[str, str] = field(default_factory=dict)  # in float32, with the reason
+    scales: dict[str, float] = field(default_factory=dict)  # of products that would overflow
+
+
 class _Probe:
-    """The graph plus, for each node, a twin on rounded inputs, and the distance between them."""
+    """The graph, made to return each value's peak and each node's error on rounded inputs."""
 
-    def __init__(
-        self, model: OnnxGraph, types: dict[str, int], nodes: Sequence[onnx.NodeProto], low: int
-    ) -> None:
-        self.model = model.copy()
-        self._types, self._low = types, low
-        self._nodes: list[onnx.NodeProto] = []
-        self._rounded: set[str] = set()
-        self.measures: dict[str, str] = {}
-        self._zero = self.model.add_constant("probe/zero", torch.tensor(0.0))
-        self._huge = self.model.add_constant("probe/huge", torch.tensor(torch.finfo().max))
-        self._lost = self.model.add_constant("probe/lost", torch.tensor(1e30))
-        wanted = {node.name for node in nodes}
-        for node in model.proto.graph.node:
-            self._nodes.append(node)
-            if node.name in wanted:
-                self._measure(node)
-        graph = self.model.proto.graph
-        del graph.output[:], graph.value_info[:]
-        graph.output.extend(
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, [])
-            for name in self.measures.values()
-        )
-        self.model.set_nodes(self._nodes)
+    def __init__(self, graph: OnnxGraph, names: Sequence[str], dtype: torch.dtype) -> None:
+        self._edit, self._dtype = Edit(graph), dtype
+        self._rounded: dict[Value, Value] = {}
+        self._measures: dict[str, Value] = {}
+        self._constants: dict[str, float] = {}
+        nodes = {node.name: node for node in self._edit.graph}
+        for name in names:
+            self._measure(nodes[name])
 
-    def _add(self, kind: str, *inputs: str, **attributes: int) -> str:
-        name = f"probe/{len(self._nodes)}"
-        self._nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))  # type: ignore[arg-type]
-        return name
+    def run(self, feeds: Iterable[dict[str, np.ndarray]]) -> dict[str, float]:
+        self._edit.graph.outputs[:] = self._measures.values()
+        session = Session(self._edit.finish(), optimise=False)
+        seen = dict.fromkeys(self._measures, 0.0)
+        for feed in feeds:
+            for key, value in zip(self._measures, session.run(feed), strict=True):
+                seen[key] = max(seen[key], float(value))
+        return seen | self._constants
 
-    def _largest(self, magnitudes: str, of: str) -> str:
-        """Ignores elements at which `of` is inf or NaN in float32 already."""
-        finite = self._add("LessOrEqual", self._add("Abs", of), self._huge)
-        return self._add(
-            "ReduceMax", self._add("Where", finite, magnitudes, self._zero), keepdims=0
-        )
-
-    def _round(self, name: str) -> str:
-        if name not in self._rounded:
-            self._rounded.add(name)
-            self._nodes += rounded(name, f"{name}/probe", self._low, f"probe/{len(self._nodes)}")
-        return f"{name}/probe"
-
-    def _measure(self, node: onnx.NodeProto) -> None:
-        places = data_inputs(node, self._types)
-        for name in (*(node.input[index] for index in places), *filter(None, node.output)):
-            if name not in self.measures:
-                self.measures[name] = self._largest(self._add("Abs", name), name)
-        if node.op_type in MOVING:
+    def _measure(self, node: Node) -> None:
+        edit, inputs = self._edit, data_inputs(node)
+        # New nodes go where their inputs are fresh, so that no value is kept alive for them.
+        place = edit.insert(node, "Identity", node.outputs[:1], after=True)
+        for value in (*inputs.values(), *node.outputs):
+            self._measure_peak(place, value)
+        # The error of a product is that of its precision, and far too dear to avoid.
+        if node.op_type in MOVING | HEAVY:
             return
-        twin = onnx.NodeProto()
-        twin.CopyFrom(node)
-        twin.name += "/twin"
-        for index in places:
-            twin.input[index] = self._round(node.input[index])
-        twin.output[:] = [name and f"{name}/twin" for name in node.output]
-        self._nodes.append(twin)
-        gap = self._add("Abs", self._add("Sub", self._round(twin.output[0]), node.output[0]))
-        gap = self._add("Where", self._add("IsNaN", gap), self._lost, gap)
-        self.measures[f"error of {node.name}"] = self._largest(gap, node.output[0])
+        operands = [
+            self._round(place, inputs[i]) if i in inputs else x for i, x in enumerate(node.inputs)
+        ]
+        result = node.outputs[0]
+        attributes: dict[str, Any] = dict(node.attributes)
+        copy = edit.insert(place, node.op_type, operands, torch.float32, **attributes)
+        gap = edit.before(place, "Sub", self._round(place, copy.outputs[0]), result)
+        is_lost = edit.before(place, "IsNaN", gap, dtype=torch.bool)
+        gap = edit.before(place, "Where", is_lost, torch.tensor(1e30), gap, dtype=torch.float32)
+        self._measures[f"error of {node.name}"] = self._largest(place, gap, result)
+
+    def _measure_peak(self, place: Node, value: Value) -> None:
+        name = value.name
+        if not name or name in self._measures or name in self._constants:
+            return
+        source = value.producer()
+        is_turned = source is not None and is_kind(source, "Transpose")
+        tensor = self._edit.tensor(source.inputs[0] if source and is_turned else value)
+        if tensor is None:
+            self._measures[name] = self._largest(place, value, value)
+        else:
+            self._constants[name] = _finite_peak(tensor)
+
+    def _largest(self, place: Node, values: Value, of: Value) -> Value:
+        """The largest magnitude, less the elements at which `of` is inf or NaN in float32 too."""
+        edit = self._edit
+        magnitudes = edit.before(place, "Abs", values)
+        if not is_kind(of.producer(), *HEAVY):  # which may be huge, and holds no masks
+            size = magnitudes if of is values else edit.before(place, "Abs", of)
+            finite = edit.before(place, "Less", size, torch.tensor(math.inf), dtype=torch.bool)
+            zero = torch.tensor(0.0)
+            magnitudes = edit.before(place, "Where", finite, magnitudes, zero, dtype=torch.float32)
+        largest = edit.before(place, "ReduceMax", magnitudes, keepdims=0)
+        largest.shape = ir.Shape([])
+        return largest
+
+    def _round(self, place: Node, value: Value) -> Value:
+        if value not in self._rounded:
+            narrow = self._edit.cast_before(place, value, self._dtype)
+            self._rounded[value] = self._edit.cast_before(place, narrow, torch.float32)
+        return self._rounded[value]
 
 
-def sensitive_nodes(
-    model: OnnxGraph,
-    types: dict[str, int],
-    nodes: Sequence[onnx.NodeProto],
+def _finite_peak(tensor: torch.Tensor) -> float:
+    peak = max(map(abs, map(float, tensor.aminmax()))) if tensor.numel() else 0.0
+    return peak if math.isfinite(peak) else float(tensor.nan_to_num(0, 0, 0).abs().max())
+
+
+def measure(
+    graph: OnnxGraph,
+    edit: Edit,
+    nodes: Sequence[Node],
     dtype: torch.dtype,
     feeds: Iterable[dict[str, np.ndarray]],
-) -> dict[str, str]:
-    """Which of `nodes` must stay in float32, and why."""
-    probe = _Probe(model, types, nodes, ONNX_TYPES[dtype])
-    session = Session(probe.model, optimise=False)
-    seen = dict.fromkeys(probe.measures, 0.0)
-    for feed in feeds:
-        for key, value in zip(probe.measures, session.run(feed), strict=True):
-            seen[key] = max(seen[key], float(value))
-    limits, name = torch.finfo(dtype), dtype_name(dtype)
-    producers = {output: node for node in nodes for output in node.output}
-    kept: dict[str, str] = {}
+) -> Sensitivity:
+    """`nodes` are those of `edit`, an unchanged copy of `graph`, that may run in `dtype`."""
+    by_name = _Probe(graph, [node.name or "" for node in nodes], dtype).run(feeds)
+    values = (x for node in nodes for x in (*data_inputs(node).values(), *node.outputs))
+    peaks = {value: by_name.get(value.name or "", 0.0) for value in values}
+    limits, words = torch.finfo(dtype), dtype_name(dtype)
+    room = limits.max / _HEADROOM
+    kept, scales = _guarded_by_epsilon(edit, nodes, peaks, dtype), {}
     for node in nodes:
-        result = seen[node.output[0]]
-        peak = max(result, *(seen[node.input[index]] for index in data_inputs(node, types)))
-        error = seen.get(f"error of {node.name}", 0.0)
-        if peak > limits.max / _HEADROOM:
-            kept[node.name] = f"its values reach {peak:.1e}, and {name} ends at {limits.max:.1e}"
+        result, error = peaks[node.outputs[0]], by_name.get(f"error of {node.name}", 0.0)
+        large = [x for x in (*data_inputs(node).values(), node.outputs[0]) if peaks[x] > room]
+        if large and all(_saturates(edit, value, limits.max, peaks) for value in large):
+            continue
+        if large:
+            peak = max(peaks[value] for value in large)
+            if scale := _scale_that_fits(node, peak, peaks, room):
+                scales[node.name or ""] = scale
+            else:
+                kept[node] = f"its values reach {peak:.1e}, and {words} ends at {limits.max:.1e}"
         elif 0 < result < limits.tiny * _HEADROOM:
-            kept[node.name] = f"its values stay below {result:.1e}, too small for {name}"
+            kept[node] = f"its values stay below {result:.1e}, too small for {words}"
         elif error > _ALLOWED_ULPS * limits.eps * result:
-            kept[node.name] = f"in {name} it is off by {error:.1e} on values up to {result:.1e}"
-            _keep_sources(node, result * _ALLOWED_ULPS, producers, seen, kept)
-    return _guarded_by_epsilon(model, nodes, seen, dtype) | kept
+            kept[node] = f"in {words} it is off by {error:.1e} on values up to {result:.1e}"
+            _keep_sources(node, result * _ALLOWED_ULPS, peaks, kept)
+    return Sensitivity({node.name or "": why for node, why in kept.items()}, scales)
+
+
+def _saturates(edit: Edit, value: Value, size: float, peaks: dict[Value, float]) -> bool:
+    """Whether all magnitudes from `size` to inf give the same result, as GELU's cube in a tanh."""
+
+    def is_blind(node: Node) -> bool:
+        others = [x for x in node.inputs if x is not None and x is not value]
+        if is_kind(node, "Tanh", "Sigmoid", "Erf"):
+            return size > _SATURATED
+        if not (is_kind(node, "Add", "Mul") and len(others) == 1 and others[0] in peaks):
+            return False
+        if is_kind(node, "Add"):
+            left = size - _HEADROOM * peaks[others[0]]
+        else:
+            factor = edit.tensor(others[0])
+            left = 0.0 if factor is None else size * float(factor.abs().min())
+        return left > _SATURATED and _saturates(edit, node.outputs[0], left, peaks)
+
+    return not value.is_graph_output() and all(map(is_blind, readers(value)))
+
+
+def _scale_that_fits(node: Node, peak: float, peaks: dict[Value, float], room: float) -> float:
+    """The power of two, which rounds nothing, by which a product can be computed smaller; or 0."""
+    operands = data_inputs(node)
+    is_linear = node.op_type in PRODUCTS and (len(operands) == 2 or not is_kind(node, "Einsum"))
+    if not (
+        is_linear and 1 in operands and peaks[operands[1]] <= room and peak <= room * _LARGEST_SCALE
+    ):
+        return 0.0
+    return 2.0 ** math.ceil(math.log2(peak / room))
 
 
 def _guarded_by_epsilon(
-    model: OnnxGraph, nodes: Sequence[onnx.NodeProto], seen: dict[str, float], dtype: torch.dtype
-) -> dict[str, str]:
+    edit: Edit, nodes: Sequence[Node], peaks: dict[Value, float], dtype: torch.dtype
+) -> dict[Node, str]:
     """An epsilon matters only on inputs that are rarely seen, so no probe would show its loss.
 
     What it guards stays in float32 as far as the division or product that brings it back in range.
     """
-    scalars = (
-        tensor.name for tensor in model.proto.graph.initializer if math.prod(tensor.dims) == 1
-    )
     guarded = {
-        name: seen[name] for name in scalars if 0 < seen.get(name, 0) < torch.finfo(dtype).tiny
+        value: peak
+        for value, peak in peaks.items()
+        if 0 < peak < torch.finfo(dtype).tiny
+        and (tensor := edit.tensor(value)) is not None
+        and tensor.numel() == 1
     }
     sources, kept = set(guarded), {}
     for node in nodes:
-        if name := next((name for name in node.input if name in guarded), None):
-            kept[node.name] = (
-                f"it relies on a constant of {guarded[name]:.1e}, too small for {dtype_name(dtype)}"
+        if value := next((value for value in node.inputs if value in guarded), None):
+            kept[node] = (
+                f"it relies on a constant of {guarded[value]:.1e}, too small for "
+                + dtype_name(dtype)
             )
-            if name in sources or node.op_type in _PASSING_ON:
-                guarded |= dict.fromkeys(node.output, guarded[name])
+            if value in sources or node.op_type in _PASSING_ON:
+                guarded |= dict.fromkeys(node.outputs, guarded[value])
     return kept
 
 
 def _keep_sources(
-    node: onnx.NodeProto,
-    large: float,
-    producers: dict[str, onnx.NodeProto],
-    seen: dict[str, float],
-    kept: dict[str, str],
+    node: Node, large: float, peaks: dict[Value, float], kept: dict[Node, str]
 ) -> None:
-    """Where small differences of large values matter, those values must never be rounded."""
-    pending, visited = list(node.input), set()
+    """Where small differences of large values matter, those values must not be rounded again."""
+    pending, visited = list(node.inputs), set()
     while pending:
-        source = producers.get(name := pending.pop())
-        if source is not None and name not in visited and seen[name] > large:
-            visited.add(name)
-            kept.setdefault(source.name, "a later op needs every digit of its result")
-            pending += source.input
+        value = pending.pop()
+        source = value.producer() if value and peaks.get(value, 0) > large else None
+        if source is not None and source not in visited and source.op_type not in HEAVY:
+            visited.add(source)
+            kept.setdefault(source, "a later op needs every digit of its result")
+            pending += source.inputs

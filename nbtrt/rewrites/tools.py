@@ -36,6 +36,10 @@ def may_be_empty(size: Any) -> bool:
     return not statically_known_true(size > 0)
 
 
+def surely_equal(first: Any, second: Any) -> bool:
+    return statically_known_true(first == second)
+
+
 def is_fixed(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from nbtrt.errors import ExecutionError, first_line
 from nbtrt.runtime.gpu import TensorRTExecutor, allocate
 
 
@@ -25,14 +27,18 @@ class CapturingExecutor(TensorRTExecutor):
     """
 
     _captured: _Captured | None = None
+    _can_capture = True
 
     def _run(self, tensors: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
         key = self._key(tensors, profile)
-        if key != self._bound_for or any(-1 in binding.shape for binding in self._outputs):
+        is_repeat = key == self._bound_for and all(-1 not in b.shape for b in self._outputs)
+        if not (is_repeat and self._captured and self._captured.key == key):
             self._captured = None
+            if is_repeat and self._can_capture:
+                self._captured = self._capture(key, tensors, profile)
+        if (captured := self._captured) is None:
             return super()._run(tensors, profile)
         current = torch.cuda.current_stream()
-        captured = self._captured = self._captured or self._capture(key, tensors, profile)
         self._follow_last_run(current)
         for fixed, tensor in zip(captured.inputs, tensors, strict=True):
             fixed.copy_(tensor.detach())
@@ -43,12 +49,27 @@ class CapturingExecutor(TensorRTExecutor):
 
     def _capture(
         self, key: tuple[Any, ...], tensors: list[torch.Tensor], profile: int
-    ) -> _Captured:
+    ) -> _Captured | None:
         self._finished.synchronize()
         with torch.inference_mode(False):  # later calls write to these from any mode
             inputs = [allocate(x.shape, x.dtype, x.device).copy_(x.detach()) for x in tensors]
             outputs = self._bind(inputs, profile, self._side_stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self._side_stream, capture_error_mode="thread_local"):
-            self._execute(self._side_stream)
+        try:
+            with (
+                # When a capture fails, torch leaves its stream current.
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(
+                    graph, stream=self._side_stream, capture_error_mode="thread_local"
+                ),
+            ):
+                self._execute(self._side_stream)
+        except (ExecutionError, RuntimeError) as error:
+            self._can_capture = False
+            warnings.warn(
+                "An engine cannot be captured as a CUDA graph, and runs without one: "
+                f"{first_line(error.__context__ or error)}",
+                stacklevel=2,
+            )
+            return None
         return _Captured(key, graph, inputs, outputs)

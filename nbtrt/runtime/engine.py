@@ -13,6 +13,7 @@ from nbtrt.blueprint import Blueprint
 from nbtrt.build import flavours
 from nbtrt.build.preflight import Target
 from nbtrt.errors import FileError
+from nbtrt.runtime.context import LoadedPlan
 from nbtrt.runtime.cuda_graphs import CapturingExecutor
 from nbtrt.runtime.gpu import TensorRTExecutor
 from nbtrt.runtime.preview import MissingKernel, PreviewExecutor
@@ -24,9 +25,14 @@ class Engine:
     """`.plan` is TensorRT's serialised engine, and `.onnx` the graph that it was built from."""
 
     def __init__(
-        self, plan: bytes, blueprint: Blueprint, target: Target, settings: Settings
+        self,
+        plan: bytes,
+        blueprint: Blueprint,
+        target: Target,
+        settings: Settings,
+        activation_bytes: int | None = None,
     ) -> None:
-        self.plan, self.blueprint = plan, blueprint
+        self.plan, self.blueprint, self.activation_bytes = plan, blueprint, activation_bytes
         self._target, self._settings = target, settings
         self._executor: Any = None
         self.missing_kernel: str | None = None
@@ -50,17 +56,21 @@ class Engine:
                 f"Cannot write {path}: {error.strerror}. Choose another place."
             ) from None
 
+    def _loaded(self) -> LoadedPlan:
+        is_started = isinstance(self._executor, TensorRTExecutor)
+        return self._executor.plan if is_started else LoadedPlan(self.plan, self._target)
+
     def new_executor(self, eager: bool = False) -> Any:
         target, graphs = self._target, self._settings.cuda_graphs
         if target.gpu is None:
             return PreviewExecutor(self.blueprint)
         captures = graphs and not flavours.has_own_cuda_graphs(target.flavour)
         kind = CapturingExecutor if captures else TensorRTExecutor
-        return kind(self.plan, self.blueprint, target, Cache(self._settings.cache), graphs, eager)
+        return kind(self._loaded(), self.blueprint, Cache(self._settings.cache), graphs, eager)
 
     def layer_times(self, inputs: Sequence[Any], profile: int, runs: int) -> dict[str, float]:
         cache = Cache(self._settings.cache)
-        executor = TensorRTExecutor(self.plan, self.blueprint, self._target, cache, eager=True)
+        executor = TensorRTExecutor(self._loaded(), self.blueprint, cache, eager=True)
         return executor.layer_times(inputs, profile if self.blueprint.profiles else 0, runs)
 
     def start(self) -> Any:
@@ -79,11 +89,15 @@ class Engine:
         executor = self._executor or self.start()
         return executor.run(inputs, profile if self.blueprint.profiles else 0)
 
-    def twin(self, target: Target | None = None, eager: bool = False) -> Engine:
+    def twin(self, target: Target | None = None) -> Engine:
         """The same plan with an executor of its own."""
-        twin = Engine(self.plan, self.blueprint, target or self._target, self._settings)
-        if eager and twin._target.gpu:
-            twin._executor = twin.new_executor(eager=True)
+        target = target or self._target
+        return Engine(self.plan, self.blueprint, target, self._settings, self.activation_bytes)
+
+    def specialised(self) -> Engine:
+        """A twin on the same weights, in which RTX compiles for each shape before running it."""
+        twin = self.twin()
+        twin._executor = self.new_executor(eager=True) if self._target.gpu else None
         return twin
 
     def save_kernels(self) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,13 +12,12 @@ from typing import Any
 import torch
 
 from nbtrt.blueprint import Blueprint, Port
-from nbtrt.build import flavours
-from nbtrt.build.preflight import Target
 from nbtrt.errors import ExecutionError
-from nbtrt.storage.cache import Cache, key_of
+from nbtrt.limits import MAX_SHAPE_TENSOR
+from nbtrt.runtime.context import LoadedPlan, OwnedContext, check
+from nbtrt.storage.cache import Cache
 
 ALIGNMENT = 256
-_SHAPE_TENSOR_LIMIT = 64
 _DTYPES = {
     "FLOAT": torch.float32,
     "HALF": torch.float16,
@@ -44,49 +43,45 @@ class _Binding:
 
 
 class TensorRTExecutor:
+    """One context under a lock. Deleting it waits for its last run, as `close` does."""
+
     def __init__(
         self,
-        plan: bytes,
+        plan: LoadedPlan,
         blueprint: Blueprint,
-        target: Target,
         cache: Cache,
         graphs: bool = False,
         eager: bool = False,
     ) -> None:
-        self._trt = trt = flavours.load(target.flavour)
-        self._logger = flavours.logger_of(trt)
-        self._device, self._cache = target.device, cache
+        self.plan, self._device = plan, plan.target.device
+        self._trt = trt = plan.trt
         self._lock = threading.Lock()
-        self._kernels_key = key_of("kernels", hashlib.sha256(plan).hexdigest(), target.stamp())
+        self._owned = OwnedContext(plan, cache, graphs, eager)
+        self._free = weakref.finalize(self, self._owned.free)
+        self._finished = self._owned.finished
         with torch.cuda.device(self._device):
-            self._runtime = trt.Runtime(self._logger)
-            self._engine = self._runtime.deserialize_cuda_engine(plan)
-            self._check(self._engine is not None, "load the plan")
-            saved = cache.get(self._kernels_key)
-            self._held = flavours.new_context(
-                trt, target.flavour, self._engine, saved, graphs, eager
-            )
-            self._context = self._held.handle
-            self._check(self._context is not None, "create an execution context")
             self._side_stream = torch.cuda.Stream()
-            self._finished = torch.cuda.Event()
             # TensorRT reads address 0, which is where an empty tensor lies, as "not set".
             self._placeholder = allocate((ALIGNMENT,), torch.uint8, self._device)
         self._inputs = self._bindings(blueprint.inputs, trt.TensorIOMode.INPUT)
         self._outputs = self._bindings(blueprint.outputs, trt.TensorIOMode.OUTPUT)
         for binding in (b for b in self._outputs if b.sets_shapes):
-            binding.scratch = allocate((_SHAPE_TENSOR_LIMIT,), binding.dtype, binding.device)
+            binding.scratch = allocate((MAX_SHAPE_TENSOR,), binding.dtype, binding.device)
         self._last_stream: Any = None
         self._profile = 0
         self._bound_for: Any = None
 
-    def _check(self, succeeded: bool, action: str) -> None:
+    @property
+    def _context(self) -> Any:
+        # Never stored: a second reference would let the context outlive its config.
+        return self._owned.parts.handle
+
+    def _check(self, succeeded: bool, action: str, advice: str = "") -> None:
         if not succeeded:
-            words = " ".join(text for is_error, text in self._logger.drain() if is_error)
-            raise ExecutionError(f"TensorRT could not {action}: {words or 'it gave no reason'}")
+            check(self._trt, succeeded, action, advice)
 
     def _bindings(self, ports: Sequence[Port], mode: Any) -> list[_Binding]:
-        engine, trt = self._engine, self._trt
+        engine, trt = self.plan.engine, self._trt
         names = map(engine.get_tensor_name, range(engine.num_io_tensors))
         theirs = [name for name in names if engine.get_tensor_mode(name) == mode]
         self._check(len(theirs) == len(ports), "match the plan's inputs and outputs to the graph's")
@@ -110,8 +105,25 @@ class TensorRTExecutor:
     def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
         """Enqueue one run, ordered on torch's current stream. The host does not wait for it."""
         with self._lock, torch.cuda.device(self._device):
+            if self._context is None:
+                raise ExecutionError("This module is closed. Convert the model again.")
             tensors = [_prepared(x, b) for x, b in zip(inputs, self._inputs, strict=True)]
+            if torch.cuda.is_current_stream_capturing():
+                return self._run_in_users_graph(tensors, profile)
             return self._run(tensors, profile)
+
+    def _run_in_users_graph(self, tensors: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
+        """A capture may not touch an event from outside it. torch synchronises before it begins."""
+        stream = torch.cuda.current_stream()
+        outputs = self._bind(tensors, profile, stream)
+        if any(output is None for output in outputs):
+            raise ExecutionError(
+                "An output's size depends on data, so this engine cannot be part of a CUDA graph. "
+                "Call it outside torch.cuda.graph."
+            )
+        self._owned.is_in_users_graph = True
+        self._execute(stream, ". Call the module once at these shapes before capturing it.")
+        return outputs
 
     def _run(self, tensors: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
         current = torch.cuda.current_stream()
@@ -142,8 +154,8 @@ class TensorRTExecutor:
             stream.wait_event(self._finished)
         self._last_stream = stream
 
-    def _execute(self, stream: Any) -> None:
-        self._check(self._context.execute_async_v3(stream.cuda_stream), "run the engine")
+    def _execute(self, stream: Any, advice: str = "") -> None:
+        self._check(self._context.execute_async_v3(stream.cuda_stream), "run the engine", advice)
 
     def _key(self, tensors: list[torch.Tensor], profile: int) -> tuple[Any, ...]:
         """What the context's shapes depend on."""
@@ -168,31 +180,31 @@ class TensorRTExecutor:
         return outputs
 
     def _set_shapes(self, tensors: list[torch.Tensor], profile: int, stream: Any) -> None:
-        context = self._context
         try:
             if profile != self._profile:
-                switched = context.set_optimization_profile_async(profile, stream.cuda_stream)
+                switched = self._context.set_optimization_profile_async(profile, stream.cuda_stream)
                 self._check(switched is not False, f"switch to profile {profile}")
                 self._profile = profile
             for binding, tensor in zip(self._inputs, tensors, strict=True):
                 shape = tuple(tensor.shape)
                 self._check(
-                    context.set_input_shape(binding.name, shape), f"take {binding.name} as {shape}"
+                    self._context.set_input_shape(binding.name, shape),
+                    f"take {binding.name} as {shape}",
                 )
                 binding.address = 0
                 self._set_address(binding, tensor)
             # infer_shapes writes such an output, and its last address now belongs to the caller.
             for binding in (b for b in self._outputs if b.scratch is not None):
                 self._set_address(binding, binding.scratch)
-            missing = context.infer_shapes()
+            missing = self._context.infer_shapes()
         except RuntimeError as error:
             self._check(False, f"work out the shapes ({error})")
         self._check(not missing, f"work out the shapes without {missing}")
         for binding in self._outputs:
-            binding.shape, binding.address = tuple(context.get_tensor_shape(binding.name)), 0
+            binding.shape, binding.address = tuple(self._context.get_tensor_shape(binding.name)), 0
             if -1 in binding.shape and binding.allocator is None:
                 binding.allocator = _new_allocator(self._trt, self._device)
-                attached = context.set_output_allocator(binding.name, binding.allocator)
+                attached = self._context.set_output_allocator(binding.name, binding.allocator)
                 self._check(attached, f"attach an allocator to {binding.name}")
 
     def _set_address(self, binding: _Binding, tensor: torch.Tensor) -> None:
@@ -219,23 +231,18 @@ class TensorRTExecutor:
         for _ in range(runs):
             self.run(inputs, profile)
         # A fused layer's own name is generated; its metadata lists the ONNX nodes in it.
-        inspector = self._engine.create_engine_inspector()
+        inspector = self.plan.engine.create_engine_inspector()
         layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
         notes = {x["Name"]: x.get("Metadata", "") for x in layers["Layers"] if isinstance(x, dict)}
         return {f"{name} {notes.get(name, '')}".strip(): ms for name, ms in totals.items()}
 
     def save_kernels(self) -> None:
-        """Keep what RTX has compiled so far, so that the next context starts at once."""
-        with self._lock, torch.cuda.device(self._device):
-            if self._held.kernel_cache is not None and (
-                blob := self._held.kernel_cache.serialize()
-            ):
-                self._cache.put(self._kernels_key, bytes(blob))
+        with self._lock:
+            self._owned.save_kernels()
 
     def close(self) -> None:
-        self.save_kernels()
-        if self._last_stream is not None:
-            self._finished.synchronize()
+        with self._lock:
+            self._free()
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +14,10 @@ from nbtrt.build.machine import this_machine
 from nbtrt.build.preflight import Target, choose_target
 from nbtrt.errors import BuildError, ExecutionError
 from nbtrt.job import Job, start_job
+from nbtrt.report import SegmentRow
 from nbtrt.runtime.converted import Converted
 from nbtrt.runtime.engine import Engine
+from nbtrt.runtime.program import Program
 
 
 def moved_to(converted: Converted, device: torch.device) -> Converted:
@@ -64,6 +67,8 @@ def retargeted(converted: Converted, built_for: dict[str, Any], target: Target) 
         target = replace(target, capabilities=tuple(built_for["targets"]))
     if report.accuracy.checks and (rebuilt or report.accuracy.executor != target.executor):
         notices.append(f"Accuracy was measured earlier, on {report.accuracy.executor}, not here.")
+    if rebuilt:
+        report = replace(report, segments=tuple(_resized(report.segments, moved)))
     moved.target = target
     moved.report = replace(
         report,
@@ -73,3 +78,17 @@ def retargeted(converted: Converted, built_for: dict[str, Any], target: Target) 
         notices=tuple(dict.fromkeys((*report.notices, *notices))),
     )
     return moved
+
+
+def _resized(segments: Sequence[SegmentRow], moved: Converted) -> Iterator[SegmentRow]:
+    """The rows with the sizes of the rebuilt plans."""
+    # Around kept Python, the rows are in another order than the engines.
+    engines = iter(moved.body.engines if isinstance(moved.body, Program) else ())
+    for row in segments:
+        engine = next(engines, None) if row.runs_in == "tensorrt" else None
+        if engine is None:
+            yield replace(row, activation_bytes=None)
+        else:
+            yield replace(
+                row, plan_bytes=len(engine.plan), activation_bytes=engine.activation_bytes
+            )

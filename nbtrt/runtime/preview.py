@@ -12,8 +12,8 @@ import torch
 
 from nbtrt.blueprint import Blueprint, Port
 from nbtrt.errors import ExecutionError, first_line
-from nbtrt.onnx_graph import OnnxGraph
-from nbtrt.precision.emulation import LOW, with_explicit_rounding
+from nbtrt.onnx_graph import LOW, OnnxGraph
+from nbtrt.precision.emulation import with_explicit_rounding
 
 Result = TypeVar("Result")
 # A run that may take longer goes to a thread, so that the kernel can be interrupted.
@@ -61,6 +61,9 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Such a graph has many short-lived copies of each value, which a pool would all keep.
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the nodes' own order
         weights = [ort.OrtValue.ortvalue_from_numpy(x.numpy()) for x in graph.weights.values()]
         if weights:
             options.add_external_initializers(list(graph.weights), weights)

@@ -13,10 +13,10 @@ from nbtrt.shapes.space import ShapeSpace
 
 def resized(call: Call, shapes: Mapping[str, Sequence[int]]) -> Call:
     """Each tensor cut or repeated to its new shape, so token ids and masks keep their meaning."""
-    return call.with_tensors(_resized(x, shapes[name]) for name, x in call.tensors.items())
+    return call.with_tensors(resized_tensor(x, shapes[name]) for name, x in call.tensors.items())
 
 
-def _resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def resized_tensor(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     if not tensor.numel():
         return tensor.new_zeros(shape)
     for dim, size in enumerate(shape):

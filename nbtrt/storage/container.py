@@ -14,7 +14,7 @@ import torch
 from nbtrt import limits
 from nbtrt.errors import FileError
 
-FORMAT, VERSION = "nbtrt", 1
+FORMAT, VERSION = "nbtrt", 2
 _HEADER, _MANIFEST = "format.json", "manifest.json"
 _SHARD_BYTES = 2**27  # tensors are copied a shard at a time, which bounds the memory
 

@@ -34,7 +34,7 @@ def write(converted: Converted, folder: str | os.PathLike[str]) -> Path:
     ]
     description = {
         "model": converted.report.model,
-        "precision": converted.settings.precision,
+        "precision": converted.report.precision,
         "built_for": converted.target.stamp(),
         "complete": is_complete,
         "engines": engines,

@@ -86,9 +86,7 @@ def _describe_program(program: Program, writer: Writer) -> dict[str, Any]:
         # known to be so, or when their weights are in the file anyway.
         weights = [name for name in step.inputs if name in constants]
         large = (constants[name] for name in weights if constants[name].nbytes > 2**16)
-        is_free = all(map(writer.has_tensor, large)) and all(
-            op.target.namespace == "aten" for op in step.ops
-        )
+        is_free = all(map(writer.has_tensor, large)) and all(op.is_built_in for op in step.ops)
         if step.engine.missing_kernel or is_free:
             described["ops"] = [_describe_op(op) for op in step.ops]
             needed.update(weights)

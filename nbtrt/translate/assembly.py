@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,9 @@ import onnx
 import torch
 
 import nbtrt
-from nbtrt import torch_private
 from nbtrt.blueprint import Blueprint, Corners, Port
 from nbtrt.graph import Graph, Op, TensorType, Value
-from nbtrt.onnx_graph import IR_VERSION, ONNX_TYPES, OnnxGraph
+from nbtrt.onnx_graph import IR_VERSION, ONNX_TYPES, OPSET, OnnxGraph, owners_in
 from nbtrt.shapes.ranges import Profile, bounds, corner
 from nbtrt.shapes.sizes import TESTS, Size, evaluate, is_float
 from nbtrt.translate.fragments import Fragment
@@ -33,7 +31,7 @@ class Segment:
 
 def ops_named_in(message: str, ops: Sequence[Op]) -> list[Op]:
     """The ops whose nodes a message from TensorRT or ONNX Runtime mentions."""
-    names = set(re.findall(r"(?<![a-z0-9])(op\d+)/", message))
+    names = set(owners_in(message))
     return [op for op in ops if op.name in names]
 
 
@@ -91,7 +89,7 @@ class Assembler:
             onnx.helper.make_model(
                 onnx.GraphProto(name="nbtrt"),
                 ir_version=IR_VERSION,
-                opset_imports=[onnx.helper.make_opsetid("", torch_private.OPSET)],
+                opset_imports=[onnx.helper.make_opsetid("", OPSET)],
                 producer_name="nbtrt",
                 producer_version=nbtrt.__version__,
             )
@@ -143,6 +141,12 @@ class Assembler:
             _declare(model.proto.graph.input, name, kind, isinstance(feed, Size))
             for feed, (name, kind) in fed.items()
         )
+        # Later passes read these shapes, which ONNX's own inference would lose at each Reshape.
+        inner = {names[name]: graph.types[name] for op in fragments for name in op.results}
+        for name in (name for node in model.proto.graph.node for name in node.output):
+            if name in inner:
+                _declare(model.proto.graph.value_info, name, _as_real(inner[name]))
+        model.raise_opset()
         profiles = tuple(_engine_profile(fed, profile) for profile in self._profiles)
         blueprint = Blueprint(model, ports, tuple(outputs_), profiles if any(profiles) else ())
         return Segment(tuple(fragments), tuple(fed), tuple(results), blueprint)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset18 as onnx_op
 
-from nbtrt import torch_private
+from nbtrt import attention_ops, torch_private
 from nbtrt.rewrites import resize
 from nbtrt.rewrites.tools import per_axis
 
@@ -17,6 +18,7 @@ aten = torch.ops.aten
 
 # Each takes the op's arguments by name, and `shape`: the first result's sizes.
 DIRECT: dict[Any, Callable[..., Any]] = {}
+KEEP_UNFOLDED = "keep_unfolded"  # a key of a node's metadata
 
 
 def _translates(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -72,6 +74,31 @@ def batch_norm(
 
     scale, shift = filled(1.0) if weight is None else weight, filled(0.0) if bias is None else bias
     return onnx_op.BatchNormalization(x, scale, shift, running_mean, running_var, epsilon=eps)
+
+
+@_translates(attention_ops.band)
+def band(shape: Any, before: int | None, after: int | None) -> Any:
+    """TensorRT reads a band from two Ranges, if they are neither constants nor shared.
+
+    They are int32, so that it cannot merge them with the int64 positions of the model.
+    """
+
+    def number(size: Any) -> Any:
+        if isinstance(size, int):
+            return onnx_op.Constant(value=ir.tensor(size, dtype=ir.DataType.INT32))
+        return onnx_op.Cast(size, to=ir.DataType.INT32)
+
+    queries, keys = (onnx_op.Range(number(0), number(n), number(1)) for n in shape[-2:])
+    for positions in (queries, keys):
+        positions.producer().meta[KEEP_UNFOLDED] = True
+    queries = onnx_op.Unsqueeze(queries, [*range(len(shape) - 2), len(shape) - 1])
+    tests = []
+    if after is not None:
+        last = onnx_op.Add(queries, number(after)) if after else queries
+        tests.append(onnx_op.LessOrEqual(keys, last))
+    if before is not None:
+        tests.append(onnx_op.GreaterOrEqual(keys, onnx_op.Sub(queries, number(before))))
+    return functools.reduce(onnx_op.And, tests)
 
 
 @_translates(aten.convolution.default)

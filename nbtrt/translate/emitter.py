@@ -14,9 +14,9 @@ from onnxscript import optimizer
 
 from nbtrt import torch_private
 from nbtrt.graph import transform, walk
-from nbtrt.onnx_graph import IR_VERSION, ONNX_TYPES, raw_bytes, subgraphs
+from nbtrt.onnx_graph import IR_VERSION, ONNX_TYPES, opset_for, raw_bytes, subgraphs
 from nbtrt.rewrites.registry import call_by_name
-from nbtrt.translate.direct import DIRECT
+from nbtrt.translate.direct import DIRECT, KEEP_UNFOLDED
 
 # Constants are folded up to this many elements; larger ones are left for TensorRT to compute.
 FOLD_LIMIT = 4096
@@ -138,7 +138,12 @@ class Emitter:
         model = ir.Model(graph, ir_version=IR_VERSION, functions=functions)
         passes.RemoveUnusedNodesPass()(model)
         passes.InlinePass()(model)
-        optimizer.fold_constants(model, onnx_shape_inference=True, output_size_limit=FOLD_LIMIT)
+        optimizer.fold_constants(
+            model,
+            onnx_shape_inference=True,
+            output_size_limit=FOLD_LIMIT,
+            should_fold=lambda node: False if KEEP_UNFOLDED in node.meta else None,
+        )
         passes.RemoveUnusedNodesPass()(model)
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         passes.NameFixPass()(model)
@@ -153,7 +158,7 @@ def _function(scripted: Any) -> Any:
 
 def _checked(model: onnx.ModelProto) -> onnx.GraphProto:
     del model.opset_import[:]
-    model.opset_import.add(domain="", version=torch_private.OPSET)
+    model.opset_import.add(domain="", version=opset_for(model.graph))
     del model.graph.value_info[:]
     for node in model.graph.node:
         if node.domain or subgraphs(node) or "Sequence" in node.op_type:

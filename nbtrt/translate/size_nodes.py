@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import torch
 
+from nbtrt.limits import MAX_SHAPE_TENSOR
 from nbtrt.onnx_graph import OnnxGraph
 from nbtrt.shapes.ranges import Profile, Range, bounds_over, grid
 from nbtrt.shapes.sizes import ROUNDINGS, Size, evaluate_over, is_float, symbols_in
@@ -37,7 +38,6 @@ _NODES = {
     "floordiv": "Div",
     "float": "Identity",
 }
-_SHAPE_TENSOR_LIMIT = 64
 
 
 class _NeedsHost(Exception):
@@ -146,12 +146,7 @@ class SizeNodes:
         error = evaluate_over(size, points) - evaluate_over(formula, points)
         edges = np.flatnonzero(np.diff(error[whole] != 0, prepend=False, append=False))
         steps = set(error[error != 0].tolist())
-        if (
-            not complete
-            or error[~whole].any()
-            or len(steps) > 1
-            or len(edges) > _SHAPE_TENSOR_LIMIT
-        ):
+        if not complete or error[~whole].any() or len(steps) > 1 or len(edges) > MAX_SHAPE_TENSOR:
             raise _NeedsHost
         tops = np.asarray(evaluate_over(top, points))[whole]
         if not isinstance(bottom, int) or (np.diff(tops) <= 0).any():

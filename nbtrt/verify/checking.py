@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from nbtrt.build import flavours
+from nbtrt.build.preflight import Target
+from nbtrt.calls import Call
 from nbtrt.errors import ExecutionError
 from nbtrt.graph import Graph
 from nbtrt.report import Accuracy, Check, OutputError
-from nbtrt.shapes.ranges import Point
+from nbtrt.shapes.ranges import Point, corner
 from nbtrt.shapes.samples import points_to_check
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.torch_private import version_of
@@ -18,26 +21,41 @@ from nbtrt.verify.allowed import RangeCheck
 from nbtrt.verify.compare import Comparison, compare, worst
 from nbtrt.verify.ranges import element_counts
 from nbtrt.verify.reference import Outcome, Sample, outcome_of
+from nbtrt.verify.rounding import RoundingJudge
 from nbtrt.verify.tolerance import Tolerance
 
 # A check may compute this many elements in all (ResNet-50 on 32 images), in tensors of this size.
 _TOTAL_ELEMENTS, _TENSOR_ELEMENTS = 2**30 * 1.25, 2**26
 _INPUT_ELEMENTS = 2**23
+# The share of those limits for samples on which every node is measured. Without a graph, an input
+# may be token ids, each of which becomes thousands of elements.
+_SMALL_SHARE, _SMALL_INPUT_SHARE = 2**-5, 2**-12
 
 
 def affordability(
-    space: ShapeSpace, example: Point, graph: Graph | None
+    space: ShapeSpace, example: Point, graph: Graph | None, share: float = 1.0
 ) -> Callable[[Point], bool]:
-    """Whether a check at a point is cheap enough. Twice the example's cost always is."""
+    """Whether a check at a point is within `share` of the limits, or twice the example's cost."""
 
     def cost(point: Point) -> float:
         if graph is None:
             return sum(map(math.prod, space.shapes_at(point).values())) / _INPUT_ELEMENTS
-        counts = element_counts(graph, point)
+        counts = [*element_counts(graph, point), *_score_counts(graph, point)]
         return max(sum(counts) / _TOTAL_ELEMENTS, max(counts, default=0) / _TENSOR_ELEMENTS)
 
-    limit = max(1.0, 2 * cost(example))
+    limit = max(share, 2 * cost(example))
     return lambda point: cost(point) <= limit
+
+
+def _score_counts(graph: Graph, point: Point) -> Iterator[int]:
+    """Attention is one op, but the preview holds its scores: one for each query and key."""
+    for op in graph.ops:
+        is_attention = op.is_built_in and "attention" in str(op.target) and op.argument("key")
+        if is_attention and graph.symbols_of(op) <= point.keys():
+            query, key = (
+                graph.types[op.argument(n).name].shape_at(point) for n in ("query", "key")
+            )
+            yield math.prod(query[:-1]) * key[-2]
 
 
 @dataclass
@@ -72,10 +90,30 @@ class Checklist:
             self.ready.append(self.ranges.sample(point, label))
             yield self.ready[-1]
 
+    def on(self, target: Target) -> Iterator[Sample]:
+        """With the checks that this target needs besides: its first calls run other kernels."""
+        yield from self
+        profiles = self.ranges.space.profiles
+        if target.gpu and flavours.specialises_kernels(target.flavour) and profiles[0]:
+            for point in (corner(profile, "opt") for profile in profiles):
+                sample = next((s for s in self.ready if s.point == point), None)
+                sample = sample or self.ranges.sample(point)
+                yield replace(sample, label="opt, on specialised kernels", is_specialised=True)
+
+    def small_calls(self, graph: Graph | None) -> Iterator[tuple[Call, Point]]:
+        """The calls of those samples whose cost does not grow with the range."""
+        share = _SMALL_SHARE if graph else _SMALL_INPUT_SHARE
+        is_small = affordability(self.ranges.space, self.ready[0].point, graph, share)
+        for label, point in [entry for entry in self.pending if is_small(entry[1])]:
+            self.pending.remove((label, point))
+            self.ready.append(self.ranges.sample(point, label))
+        yield from ((s.call, s.point) for s in self.ready if not s.is_derived or is_small(s.point))
+
 
 @dataclass
 class Tally:
     tolerance: Tolerance
+    judge: RoundingJudge | None = None
     errors: list[OutputError] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -85,18 +123,23 @@ class Tally:
             outcome = outcome_of(model, sample.call)
         except ExecutionError as error:
             return None, Comparison((), str(error))
-        found = compare(outcome.result, sample.expected.result, self.tolerance)
+        found = self.compare(outcome.result, sample, sample.expected.result)
         ours, theirs = outcome.inputs_after, sample.expected.inputs_after
         written = [name for name in ours if version_of(ours[name]) or version_of(theirs[name])]
         inputs = compare(
             {n: ours[n] for n in written}, {n: theirs[n] for n in written}, self.tolerance
         )
-        return outcome, Comparison(found.errors, found.mismatch or inputs.mismatch)
+        return outcome, replace(found, mismatch=found.mismatch or inputs.mismatch)
+
+    def compare(self, result: Any, sample: Sample, expected: Any) -> Comparison:
+        found = compare(result, expected, self.tolerance)
+        note = found.mismatch and self.judge and self.judge.accepts(result, sample, expected)
+        return Comparison(found.errors, None, note) if note else found
 
     def add(self, sample: Sample, comparison: Comparison, note: str | None = None) -> None:
         self.errors += comparison.errors
         self.checks.append(Check(sample.label, sample.call.shapes))
-        self.notes += [note] if note else []
+        self.notes += filter(None, (comparison.note, note))
 
     def accuracy(self, executor: str, notes: Sequence[str], unverified: Sequence[str]) -> Accuracy:
         return Accuracy(

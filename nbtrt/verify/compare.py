@@ -22,6 +22,7 @@ _HISTOGRAM_SAMPLE = 2**16
 class Comparison:
     errors: tuple[OutputError, ...]
     mismatch: str | None  # what is wrong with the first output that is
+    note: str | None = None  # why a difference beyond the tolerance is no mismatch
 
 
 def named_leaves(result: Any) -> dict[str, Any]:

@@ -77,7 +77,7 @@ class Replay:
         self.values |= {n: x.to(program.device) for n, x in program.graph.constants.items()}
         with reference_mode(), contextlib.suppress(ExecutionError):
             tensors = list(sample.call.copy().tensors.values())
-            self.result = program.twin()(tensors, profile, sample.point, self._watch)
+            self.result = program.twin(sample.engine)(tensors, profile, sample.point, self._watch)
 
     @contextlib.contextmanager
     def _watch(self, step: Step, values: Values, sizes: dict[str, Any]) -> Iterator[None]:
@@ -141,7 +141,7 @@ class Examiner:
         if step is None:
             return None
         try:
-            results = step.engine.run(
+            results = self.sample.engine(step.engine).run(
                 self.program.feed(step, replay.values, replay.sizes), self.profile
             )
         except ExecutionError:

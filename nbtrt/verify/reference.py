@@ -12,6 +12,7 @@ from torch import nn
 from nbtrt.calls import Call
 from nbtrt.capture.index_checks import checking_indices
 from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
+from nbtrt.runtime.engine import Engine
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
@@ -30,6 +31,11 @@ class Sample:
     call: Call
     point: Point
     expected: Outcome
+    is_derived: bool = False  # made by nbtrt, and so perhaps unlike any real input
+    is_specialised: bool = False  # to be run on kernels that RTX compiles for its very shapes
+
+    def engine(self, usual: Engine) -> Engine:
+        return usual.specialised() if self.is_specialised else usual
 
 
 class Rejected(Exception):
@@ -73,7 +79,7 @@ def sample_at(
     failure: Exception | None = None
     for call in _candidates(samples.resized(example, space.shapes_at(point)), vary):
         try:
-            sample = Sample(label, call, point, run_original(module, call))
+            sample = Sample(label, call, point, run_original(module, call), is_derived=True)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the user's code may raise anything

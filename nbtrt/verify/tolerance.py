@@ -9,6 +9,8 @@ import torch
 
 from nbtrt.settings import Settings
 
+MASK_VALUE = 1e30  # a magnitude from here on stands for "masked", and is no measure of the rest
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -18,6 +20,7 @@ class Tolerance:
     share: float
     atol: float | None = None  # the user's, which takes the place of `share`
     rms: float | None = None  # a limit on the error's norm, relative to the output's
+    slight: float = 0.0  # up to this share of the output's norm, an error may be mere rounding
 
     def absolute(self, expected: torch.Tensor) -> float:
         return self.share * typical_magnitude(expected) if self.atol is None else self.atol
@@ -28,10 +31,10 @@ class Tolerance:
 
 
 DEFAULTS = {
-    "fp32": Tolerance(1e-3, 1e-4),
-    "tf32": Tolerance(5e-3, 1e-2),
-    "fp16": Tolerance(1e-2, 3e-2),
-    "bf16": Tolerance(5e-2, 2e-1),
+    "fp32": Tolerance(1e-3, 1e-4, slight=1e-3),
+    "tf32": Tolerance(5e-3, 1e-2, slight=2e-2),
+    "fp16": Tolerance(1e-2, 3e-2, slight=5e-2),
+    "bf16": Tolerance(5e-2, 2e-1, slight=2e-1),
     "int8": Tolerance(1e-1, 1.0, rms=0.2),
 }
 
@@ -50,7 +53,7 @@ def tolerance_for(settings: Settings, name: str) -> Tolerance:
     if settings.rtol is None and settings.atol is None:
         return default
     rtol = default.rtol if settings.rtol is None else settings.rtol
-    return replace(default, rtol=rtol, atol=settings.atol, rms=None)
+    return replace(default, rtol=rtol, atol=settings.atol, rms=None, slight=0.0)
 
 
 def typical_magnitude(tensor: torch.Tensor) -> float:
@@ -58,7 +61,7 @@ def typical_magnitude(tensor: torch.Tensor) -> float:
     flat = tensor.reshape(-1)
     for sample in (flat[:: len(flat) // 4096 | 1], flat):
         magnitudes = sample.abs().double()
-        magnitudes = magnitudes[(magnitudes > 0) & (magnitudes < 1e30)]
+        magnitudes = magnitudes[(magnitudes > 0) & (magnitudes < MASK_VALUE)]
         if len(magnitudes) >= 64 or (len(magnitudes) and sample is flat):
             return float(magnitudes.kthvalue(len(magnitudes) - len(magnitudes) // 10).values)
     return 0.0
@@ -69,4 +72,4 @@ def peak(tensor: torch.Tensor) -> float:
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
     magnitudes = tensor.abs().float()
-    return float(magnitudes.where(magnitudes < 1e30, 0).max())
+    return float(magnitudes.where(magnitudes < MASK_VALUE, 0).max())

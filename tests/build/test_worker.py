@@ -1,4 +1,5 @@
 import _thread
+import contextlib
 import os
 import signal
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -79,6 +81,37 @@ def test_an_interrupt_ends_a_build_that_never_would(leaves_nothing, monkeypatch)
     on_request(monkeypatch, hang)
     with pytest.raises(KeyboardInterrupt):
         nbtrt.convert(Sandwich(), X, cache=False)
+
+
+def test_a_routine_warning_about_memory_is_no_lack_of_it(monkeypatch):
+    ask = Worker.ask
+
+    def asking(self, request, timeout):
+        if "plan" in request and b"Tanh" in Path(request["onnx"]).read_bytes():
+            warning = "UNSUPPORTED_STATE: Device memory is insufficient to use tactic 3"
+            return {"failed": "build", "log": [[False, warning], [True, "no tactic for op1/Tanh"]]}
+        return ask(self, request, timeout)
+
+    monkeypatch.setattr(Worker, "ask", asking)
+    fast = nbtrt.convert(Sandwich(torch.tanh), X, cache=False)
+    assert [row.op for row in rows(fast, "torch")] == ["aten.tanh"]
+
+
+def test_a_real_lack_of_workspace_is_an_error():
+    with pytest.raises(nbtrt.NbtrtError, match="Raise workspace="):
+        nbtrt.convert(nn.Linear(512, 512).eval(), torch.randn(512, 512), workspace=2**20)
+
+
+def test_a_builder_that_cannot_start_gives_the_logged_cause(tmp_path, monkeypatch):
+    (tmp_path / "tensorrt.py").write_text(
+        "from tensorrt_rtx import *\n"
+        "def Builder(logger):\n"
+        "    logger.log(ILogger.Severity.ERROR, 'CUDA initialization failure with error: 35')\n"
+        "    raise TypeError('pybind11::init(): factory function returned nullptr')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with contextlib.closing(Worker("classic", None)) as worker:
+        assert "cannot start CUDA: CUDA initialization failure" in worker.ask({}, 60)["trouble"]
 
 
 def test_builder_options_reach_tensorrt():

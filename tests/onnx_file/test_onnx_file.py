@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nbtrt
+from tests.attention_models import Attention, padded
 from tests.helpers import assert_same, rows
+from tests.plan_figures import figures
 
 
 @pytest.fixture
@@ -175,3 +177,13 @@ def test_any_damage_gives_a_report_or_our_error(write, data):
     path.write_bytes(content)
     with contextlib.suppress(nbtrt.NbtrtError):
         assert isinstance(nbtrt.analyze(path), nbtrt.Report)
+
+
+@pytest.mark.parametrize("form", ["lowest_float", "two_fills"])
+def test_a_files_attention_is_fused_in_fp16(form, tmp_path):
+    args, path = padded(128), tmp_path / "attention.onnx"
+    torch.onnx.export(Attention(form), args, path, verbose=False)
+    fast = nbtrt.convert(path, args, precision="fp16")
+    assert figures(fast.engines[0].plan)["fused_attention"] == 1
+    assert (fast.report.precision, fast.report.notices) == ("fp16", ())
+    assert fast.report.activation_bytes

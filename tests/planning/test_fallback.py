@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import nbtrt
-from nbtrt.build.builder import Builder, Fault
+from nbtrt.build.builder import Builder
 from nbtrt.rewrites import registry
 from tests.helpers import Function, Sandwich, assert_same, rows, twist
 
@@ -66,7 +66,7 @@ def test_lack_of_memory_is_no_ops_fault():
 
 
 def test_a_machine_on_which_everything_crashes_is_no_ops_fault(monkeypatch):
-    monkeypatch.setattr(Builder, "_ask", lambda *_: Fault("crash", (("", "it crashed"),)))
+    monkeypatch.setattr(Builder, "_ask", lambda *_: {"crash": "it crashed"})
     with pytest.raises(nbtrt.NbtrtError, match="fails on any model"):
         nbtrt.convert(Sandwich(), X, cache=False)
 

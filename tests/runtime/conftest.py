@@ -1,11 +1,12 @@
 import dataclasses
+import gc
 
 import pytest
 import torch
 
 from nbtrt import conversion
 from nbtrt.build import flavours
-from nbtrt.build.builder import Builder
+from nbtrt.build.builder import Builder, Plan
 from nbtrt.build.machine import Gpu, this_machine
 from nbtrt.build.preflight import choose_target
 from nbtrt.settings import Settings
@@ -25,7 +26,9 @@ def stand_in(monkeypatch, empty_cache):
 
     def noting(self, blueprint, trial=False):
         plan = build(self, blueprint, trial)
-        trt.blueprints[plan] = blueprint
+        if isinstance(plan, Plan):
+            trt.cuda.log.append(("built",))
+            trt.blueprints[plan.data] = blueprint
         return plan
 
     def target(machine, settings, *_):
@@ -36,7 +39,9 @@ def stand_in(monkeypatch, empty_cache):
     monkeypatch.setattr(flavours, "load", lambda flavour: trt)
     for module in (conversion, archive):
         monkeypatch.setattr(module, "choose_target", target)
-    return trt
+    yield trt
+    gc.collect()  # while torch.cuda is still the recording one
+    assert not trt.violations
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])

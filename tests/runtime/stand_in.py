@@ -1,34 +1,88 @@
 """A strict stand-in for TensorRT's run-time classes, which need a GPU.
 
-Enums, the logger and the callback bases are the real bindings'; plans come from the real builder.
-It refuses what TensorRT refuses, and reads and writes through the addresses that it is given.
+Enums, the logger and the callback bases are the real bindings'; plans come from the real builder,
+and inputs and outputs from the real parser. It refuses what TensorRT refuses, and reads and writes
+through the addresses that it is given. Like the bindings, it keeps no config or cache alive.
 """
 
 import ctypes
+import itertools
 import json
 import threading
 import time
+import weakref
+from dataclasses import dataclass, field, replace
 
 import tensorrt_rtx as trt
 import torch
 
+from nbtrt.build import flavours
 from nbtrt.runtime.preview import PreviewExecutor
 
 DTYPES = {
-    torch.float32: trt.DataType.FLOAT,
-    torch.float16: trt.DataType.HALF,
-    torch.bfloat16: trt.DataType.BF16,
-    torch.int64: trt.DataType.INT64,
-    torch.int32: trt.DataType.INT32,
-    torch.uint8: trt.DataType.UINT8,
-    torch.bool: trt.DataType.BOOL,
+    trt.DataType.FLOAT: torch.float32,
+    trt.DataType.HALF: torch.float16,
+    trt.DataType.BF16: torch.bfloat16,
+    trt.DataType.INT64: torch.int64,
+    trt.DataType.INT32: torch.int32,
+    trt.DataType.UINT8: torch.uint8,
+    trt.DataType.BOOL: torch.bool,
 }
+STRATEGIES = trt.DynamicShapesKernelSpecializationStrategy
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: trt.DataType
+    shape: tuple
+    is_shape_tensor: bool
+
+
+def parsed_ports(blueprint):
+    logger = flavours.logger_of(trt)
+    builder = trt.Builder(logger)
+    network = flavours.new_network(trt, builder)
+    assert trt.OnnxParser(network, logger).parse(blueprint.graph.to_bytes())
+    logger.drain()
+    inputs, outputs = (
+        [Tensor(x.name, x.dtype, tuple(x.shape), x.is_shape_tensor) for x in map(get, range(count))]
+        for get, count in (
+            (network.get_input, network.num_inputs),
+            (network.get_output, network.num_outputs),
+        )
+    )
+    # The network marks no output. By the header, infer_shapes writes those made of shape inputs.
+    sizes = {x.name for x in inputs if x.is_shape_tensor}
+    for node in blueprint.graph.proto.graph.node:
+        if node.op_type in ("Identity", "Add", "Mul") and sizes.issuperset(node.input):
+            sizes.update(node.output)
+    return inputs, [replace(x, is_shape_tensor=x.name in sizes) for x in outputs]
+
+
+@dataclass
+class ContextRecord:
+    """What became of a context. Tests read this, since holding the context would keep it alive."""
+
+    graphs: str | None = None
+    strategy: str | None = None
+    loaded_kernels: bytes | None = None
+    nvtx_verbosity: trt.ProfilingVerbosity = trt.ProfilingVerbosity.DETAILED
+    addresses: dict = field(default_factory=dict)
+    shapes_run: list = field(default_factory=list)
+    is_freed: bool = False
 
 
 def read(address, shape, dtype):
     tensor = torch.empty(shape, dtype=dtype)
     ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
     return tensor
+
+
+def write(address, tensor):
+    assert address and address % 256 == 0
+    dense = tensor.contiguous()
+    ctypes.memmove(address, dense.data_ptr(), dense.nbytes)
 
 
 class TensorRT:
@@ -41,12 +95,17 @@ class TensorRT:
         self.failing = set()  # methods that report failure
         self.refuses_context = lambda blueprint: False
         self.spoil = lambda blueprint, results: results
+        self.spoil_specialised = self.spoil
+        self.ports = parsed_ports
         self.contexts = []
+        self.violations = []  # what would be undefined behaviour on a GPU
 
     def __getattr__(self, name):
         return getattr(trt, name)
 
     def Runtime(self, logger):
+        if not self.allows("Runtime"):
+            raise TypeError("pybind11::init(): factory function returned nullptr")
         return Runtime(self, logger)
 
     def allows(self, method, condition=True):
@@ -75,7 +134,8 @@ class Runtime:
 class ICudaEngine:
     def __init__(self, owner, blueprint):
         self._owner, self._blueprint = owner, blueprint
-        self._ports = {port.name: port for port in (*blueprint.inputs, *blueprint.outputs)}
+        self._inputs, self._outputs = owner.ports(blueprint)
+        self._ports = {port.name: port for port in (*self._inputs, *self._outputs)}
         self._preview = PreviewExecutor(blueprint)
 
     @property
@@ -87,33 +147,35 @@ class ICudaEngine:
 
     def get_tensor_mode(self, name):
         return (
-            trt.TensorIOMode.INPUT
-            if self._ports[name] in self._blueprint.inputs
-            else trt.TensorIOMode.OUTPUT
+            trt.TensorIOMode.INPUT if self._ports[name] in self._inputs else trt.TensorIOMode.OUTPUT
         )
 
     def get_tensor_dtype(self, name):
-        return DTYPES[self._ports[name].dtype]
+        return self._ports[name].dtype
 
     def get_tensor_format(self, name):
         return trt.TensorFormat.LINEAR
 
     def get_tensor_location(self, name):
-        return trt.TensorLocation.HOST if self._ports[name].is_size else trt.TensorLocation.DEVICE
+        return (
+            trt.TensorLocation.HOST
+            if self.is_shape_inference_io(name)
+            else trt.TensorLocation.DEVICE
+        )
 
     def is_shape_inference_io(self, name):
-        return self._ports[name].is_size
+        return self._ports[name].is_shape_tensor
 
     def create_runtime_config(self):
-        return IRuntimeConfig()
+        return IRuntimeConfig(self._owner)
 
     def create_execution_context(self, runtime_config=None):
         owner = self._owner
         possible = owner.cuda.is_current and not owner.refuses_context(self._blueprint)
         if not owner.allows("create_execution_context", possible):
             return None
-        owner.contexts.append(IExecutionContext(self, runtime_config))
-        return owner.contexts[-1]
+        owner.cuda.log.append(("new context",))
+        return IExecutionContext(self, runtime_config)
 
     def create_engine_inspector(self):
         return EngineInspector(self._blueprint)
@@ -135,40 +197,73 @@ class EngineInspector:
 class IRuntimeCache:
     _loaded = None
 
+    def __init__(self):
+        self._kernels = set()
+
     def deserialize(self, blob):
-        self._loaded = blob
+        self._loaded, self._kernels = blob, set(blob.split(b";"))
         return True
 
     def serialize(self):
-        return b"kernels"
+        return b";".join(sorted(self._kernels))
 
 
 class IRuntimeConfig:
     cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED
-    dynamic_shapes_kernel_specialization_strategy = (
-        trt.DynamicShapesKernelSpecializationStrategy.LAZY
-    )
+    dynamic_shapes_kernel_specialization_strategy = STRATEGIES.LAZY
+
+    def __init__(self, owner):
+        self._owner, self._cache = owner, None
 
     def __setattr__(self, name, value):
         assert name.startswith("_") or hasattr(type(self), name)
         super().__setattr__(name, value)
 
+    def __del__(self):
+        if self._cache and self._cache() is None:
+            self._owner.violations.append("a kernel cache was freed before its config")
+
     def create_runtime_cache(self):
         return IRuntimeCache()
 
     def set_runtime_cache(self, cache):
-        self._cache = cache
+        self._cache = weakref.ref(cache)
         return True
 
 
 class IExecutionContext:
     profiler = None
+    _numbers = itertools.count()
 
     def __init__(self, engine, config):
-        self._engine, self._config, self._owner = engine, config, engine._owner
-        self._blueprint = engine._blueprint
-        self._profile, self._shapes, self._addresses, self._allocators = 0, {}, {}, {}
-        self._busy = threading.Lock()
+        self._engine, self._owner, self._blueprint = engine, engine._owner, engine._blueprint
+        self._config, self._cache = config and weakref.ref(config), config and config._cache
+        self._record, self._number = ContextRecord(), next(self._numbers)
+        self._profile, self._shapes, self._allocators = 0, {}, {}
+        self._addresses = self._record.addresses
+        self._busy, self._last_enqueued = threading.Lock(), None
+        self._owner.contexts.append(self._record)
+        if config:
+            self._record.graphs = config.cuda_graph_strategy.name
+            self._record.strategy = config.dynamic_shapes_kernel_specialization_strategy.name
+        if self._cache:
+            self._record.loaded_kernels = self._cache()._loaded
+            self._cache()._kernels.add(b"generic")
+
+    def __del__(self):
+        self._record.is_freed = True
+        if any(number == self._number for number, _ in self._owner.cuda.in_flight):
+            self._owner.violations.append("a context was freed while it ran")
+        if any(held and held() is None for held in (self._config, self._cache)):
+            self._owner.violations.append("a config or a kernel cache was freed before its context")
+
+    @property
+    def nvtx_verbosity(self):
+        return self._record.nvtx_verbosity
+
+    @nvtx_verbosity.setter
+    def nvtx_verbosity(self, verbosity):
+        self._record.nvtx_verbosity = verbosity
 
     def _in_profile(self, name, sizes):
         profiles = self._blueprint.profiles
@@ -192,7 +287,8 @@ class IExecutionContext:
             f in (-1, n) for f, n in zip(port.shape, shape, strict=True)
         )
         if not self._owner.allows(
-            "set_input_shape", valid and (port.is_size or self._in_profile(name, shape))
+            "set_input_shape",
+            valid and (not shape or port.is_shape_tensor or self._in_profile(name, shape)),
         ):
             return False
         self._shapes[name] = tuple(shape)
@@ -215,32 +311,26 @@ class IExecutionContext:
     def infer_shapes(self):
         if not self._owner.allows("infer_shapes"):
             raise RuntimeError("Error in infer shapes")
-        return [
+        missing = [
             port.name
-            for port in self._blueprint.inputs
-            if (port.name not in self._addresses if port.is_size else port.name not in self._shapes)
+            for port in self._engine._inputs
+            if port.name not in (self._addresses if port.is_shape_tensor else self._shapes)
         ]
+        for port in self._engine._outputs if not missing else ():
+            if port.is_shape_tensor and self._addresses.get(port.name):
+                write(self._addresses[port.name], self._run().results(with_data=False)[port.name])
+        return missing
 
-    def _compute(self, with_data):
-        inputs = [
-            read(self._addresses[p.name], self._shapes.get(p.name, p.shape), p.dtype)
-            if with_data or p.is_size
-            else torch.zeros(self._shapes[p.name], dtype=p.dtype)
-            for p in self._blueprint.inputs
-        ]
-        results = self._engine._preview.run(inputs, self._profile)
-        return dict(
-            zip(
-                (port.name for port in self._blueprint.outputs),
-                self._owner.spoil(self._blueprint, results),
-                strict=True,
-            )
-        )
+    def _run(self):
+        is_eager = self._record.strategy == "EAGER"
+        spoil = self._owner.spoil_specialised if is_eager else lambda _, results: results
+        state = self._profile, dict(self._shapes), dict(self._addresses), dict(self._allocators)
+        return Run(self._engine, spoil, *state)
 
     def get_tensor_shape(self, name):
         if any(node.op_type == "NonZero" for node in self._blueprint.graph.proto.graph.node):
             return trt.Dims(self._engine._ports[name].shape)
-        return trt.Dims(tuple(self._compute(with_data=False)[name].shape))
+        return trt.Dims(tuple(self._run().results(with_data=False)[name].shape))
 
     def execute_async_v3(self, stream_handle):
         cuda = self._owner.cuda
@@ -250,36 +340,65 @@ class IExecutionContext:
         ready = bound and not self.infer_shapes() and cuda.is_current and not self._busy.locked()
         if not self._owner.allows("execute_async_v3", ready):
             return False
+        setup = self._profile, dict(self._shapes)
         if cuda.capturing is not None:
-            cuda.capturing.work = self._frozen()._execute
-            return True
+            # The first enqueue at new shapes allocates, and sizes that depend on data synchronise.
+            is_capturable = setup == self._last_enqueued and not self._allocators
+            cuda.capturing.is_invalid |= not self._owner.allows("capture", is_capturable)
+            cuda.capturing.work.append((self._number, self._run().execute))
+            return not cuda.capturing.is_invalid
+        self._last_enqueued = setup
+        self._record.shapes_run.append(setup[1])
+        if self._cache:
+            self._cache()._kernels.add(str(setup).encode())
         cuda.log.append(("execute", stream_handle))
+        cuda.in_flight.add((self._number, stream_handle))
         with self._busy:
             time.sleep(0)  # the real call releases the GIL
-            self._execute()
+            self._run().execute()
         for index, _ in enumerate(self._blueprint.graph.proto.graph.node if self.profiler else ()):
             self.profiler.report_layer_time(f"layer{index}", 1.0)
         return True
 
-    def _frozen(self):
-        frozen = IExecutionContext(self._engine, self._config)
-        frozen._profile, frozen._shapes, frozen._addresses = (
-            self._profile,
-            dict(self._shapes),
-            dict(self._addresses),
-        )
-        return frozen
 
-    def _execute(self):
-        for name, result in self._compute(with_data=True).items():
-            address = self._addresses.get(name)
-            if name in self._allocators:
-                address = self._allocators[name].reallocate_output_async(
-                    name, 0, result.nbytes + 64, 256, 0
-                )
-                self._allocators[name].notify_shape(name, trt.Dims(tuple(result.shape)))
-            assert address and address % 256 == 0
-            ctypes.memmove(address, result.contiguous().data_ptr(), result.nbytes)
+@dataclass
+class Run:
+    """A context's state at one enqueue, which is what a CUDA graph freezes."""
+
+    engine: ICudaEngine
+    spoil: object
+    profile: int
+    shapes: dict
+    addresses: dict
+    allocators: dict
+
+    def results(self, with_data):
+        engine, blueprint = self.engine, self.engine._blueprint
+        inputs = [
+            read(self.addresses[p.name], self.shapes.get(p.name, p.shape), DTYPES[p.dtype])
+            if with_data or p.is_shape_tensor
+            else torch.zeros(self.shapes[p.name], dtype=DTYPES[p.dtype])
+            for p in engine._inputs
+        ]
+        if not with_data:  # a size that TensorRT keeps on the device sets no shape
+            inputs = [
+                x if p.is_shape_tensor or not ours.is_size else self._any_value(ours)
+                for x, p, ours in zip(inputs, engine._inputs, blueprint.inputs, strict=True)
+            ]
+        results = engine._owner.spoil(blueprint, engine._preview.run(inputs, self.profile))
+        names = (port.name for port in engine._outputs)
+        return dict(zip(names, self.spoil(blueprint, results), strict=True))
+
+    def _any_value(self, size):
+        return self.engine._blueprint.profiles[self.profile][size.name][0][0]
+
+    def execute(self):
+        for name, result in self.results(with_data=True).items():
+            address = self.addresses.get(name)
+            if allocator := self.allocators.get(name):
+                address = allocator.reallocate_output_async(name, 0, result.nbytes + 64, 256, 0)
+                allocator.notify_shape(name, trt.Dims(tuple(result.shape)))
+            write(address, result)
 
 
 CLASSES = [Runtime, ICudaEngine, EngineInspector, IRuntimeCache, IRuntimeConfig, IExecutionContext]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import nbtrt
+from nbtrt.runtime.gpu import allocate
 from tests.cases import CASES
 from tests.helpers import Function, Pair, Sandwich, assert_same, twist
 
@@ -84,6 +85,21 @@ def test_a_stream_of_the_callers(device):
     for _ in range(3):
         with torch.cuda.stream(torch.cuda.Stream()):
             assert_same(fast, model, torch.randn(2, 4, device=device))
+
+
+def test_inside_a_graph_of_the_callers(device):
+    model, graph = Sandwich(), torch.cuda.CUDAGraph()
+    fast = converted(model, device, torch.randn(2, 4))
+    x = allocate((2, 4), torch.float32, device).normal_()
+    fast(x)
+    with torch.cuda.graph(graph):
+        result = fast(x)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(result, model(x), rtol=1e-3, atol=1e-4)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_same(fast, model, x)
 
 
 def test_a_file_from_a_machine_with_no_gpu(device, tmp_path):

@@ -1,3 +1,4 @@
+import argparse
 import dataclasses
 import re
 
@@ -8,12 +9,14 @@ import torch
 from torch import nn
 
 import nbtrt
+from benchmarks import gpu
 from nbtrt.blueprint import Blueprint, Port
 from nbtrt.onnx_graph import OnnxGraph
 from nbtrt.runtime.engine import Engine
 from nbtrt.settings import Settings
-from tests.helpers import Sandwich, assert_same, rows
-from tests.runtime.stand_in import CLASSES
+from tests.helpers import Function, Sandwich, assert_same, rows, twist
+from tests.runtime.stand_in import CLASSES, Tensor
+from tests.trained import Workload
 
 X = torch.randn(2, 4)
 PROFILES = [{"x": "1:2:4,4"}, {"x": "5:8,4"}]
@@ -39,12 +42,12 @@ def aligned(*shape):
 
 def test_the_usual_call_copies_nothing_rebinds_nothing_and_never_waits(stand_in):
     fast, x = nbtrt.convert(Sandwich(), X, shapes=PROFILES), aligned(3, 4)
-    assert len(stand_in.contexts) == 1
+    assert sum(not context.is_freed for context in stand_in.contexts) == 1
     fast(x)
     stand_in.calls.clear(), stand_in.cuda.log.clear()
     result = fast(x)
     assert "set_input_shape" not in stand_in.calls
-    assert set(stand_in.contexts[0]._addresses.values()) == {x.data_ptr(), result.data_ptr()}
+    assert set(stand_in.contexts[0].addresses.values()) == {x.data_ptr(), result.data_ptr()}
     side = stand_in.cuda.log[0][1]
     assert side != 0
     assert stand_in.cuda.log == [
@@ -137,6 +140,11 @@ def test_outputs_whose_size_depends_on_data(stand_in):
     blueprint = stand_in.blueprints[b"plan"] = Blueprint(
         OnnxGraph(onnx.parser.parse_model(text)), *ports, ()
     )
+    # Only classic TensorRT's parser takes NonZero.
+    stand_in.ports = lambda _: (
+        [Tensor("x", tensorrt_rtx.DataType.FLOAT, (4,), False)],
+        [Tensor("y", tensorrt_rtx.DataType.INT64, (1, -1), False)],
+    )
     engine = Engine(
         b"plan",
         blueprint,
@@ -149,35 +157,92 @@ def test_outputs_whose_size_depends_on_data(stand_in):
     assert [result.tolist() for result in results] == [[[1, 3]], [[0, 1, 2]], [[]]]
 
 
+def classic_with_graphs(stand_in, model):
+    built = nbtrt.convert(model, X, shapes=PROFILES).engines[0]
+    target = dataclasses.replace(stand_in.target, flavour="classic")
+    return Engine(built.plan, built.blueprint, target, Settings(cuda_graphs=True))
+
+
+def test_a_failed_capture_falls_back_to_plain_enqueues(stand_in):
+    model = Sandwich()
+    engine, inputs = classic_with_graphs(stand_in, model), list(torch.randn(4, 2, 4))
+    stand_in.failing = {"capture"}
+    with pytest.warns(UserWarning, match="runs without one.*capture was refused") as warned:
+        results = [engine.run([x], 0)[0] for x in inputs]
+    torch.testing.assert_close(results, [model(x) for x in inputs])
+    assert len(warned) == stand_in.calls.count("capture") == 1
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def test_the_users_graph_takes_the_place_of_our_own(stand_in):
+    model, x = Sandwich(), aligned(2, 4)
+    engine, graph = classic_with_graphs(stand_in, model), torch.cuda.CUDAGraph()
+    engine.run([x], 0), engine.run([x], 0)
+    with torch.cuda.graph(graph):
+        (result,) = engine.run([x], 0)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close([result, *engine.run([x * 2], 0)], [model(x), model(x * 2)])
+
+
+def test_a_capture_at_new_shapes_names_the_cure(stand_in):
+    fast = nbtrt.convert(Sandwich(), X, shapes=PROFILES, verify=False)
+    with (
+        pytest.raises(RuntimeError),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(nbtrt.NbtrtError, match="once at these shapes before capturing"),
+    ):
+        fast(X)
+
+
+def test_a_size_that_sets_no_shape_is_bound_on_the_device(stand_in):
+    weight = torch.ones(4, 4)
+    model = Function(lambda x: twist(x.sum(0, keepdim=True)) @ weight * x.shape[0])
+    fast = nbtrt.convert(model, X, shapes={"x": "1:8,4"})
+    blueprint = fast.engines[-1].blueprint
+    ports = zip(blueprint.inputs, stand_in.ports(blueprint)[0], strict=True)
+    assert [parsed.is_shape_tensor for ours, parsed in ports if ours.is_size] == [False]
+    for batch in (3, 7):
+        assert_same(fast, model, torch.randn(batch, 4))
+
+
+def test_a_shape_output_is_not_overwritten_by_the_next_call(stand_in):
+    text = """<ir_version: 10, opset_import: ["": 20]>
+    g (float[1] x, int64[1] n) => (float[m] y, int64[1] twice) {
+        twice = Add(n, n)
+        y = Expand(x, twice)
+    }"""
+    inputs = Port("x", torch.float32, (1,)), Port("n", torch.int64, (1,))
+    outputs = Port("y", torch.float32, (-1,)), Port("twice", torch.int64, (1,))
+    blueprint = Blueprint(OnnxGraph(onnx.parser.parse_model(text)), inputs, outputs, ())
+    stand_in.blueprints[b"plan"] = blueprint
+    assert [[p.is_shape_tensor for p in side] for side in stand_in.ports(blueprint)] == [[0, 1]] * 2
+    engine = Engine(b"plan", blueprint, stand_in.target, Settings())
+    results = [engine.run([torch.ones(1), torch.tensor([n])], 0) for n in (2, 3, 3)]
+    assert [(len(y), int(twice)) for y, twice in results] == [(4, 4), (6, 6), (6, 6)]
+
+
 def test_classic_captures_a_graph_for_a_shape_that_repeats(stand_in):
     model = Sandwich()
-    built = nbtrt.convert(model, X, shapes=PROFILES).engines[0]
-    engine = Engine(
-        built.plan,
-        built.blueprint,
-        dataclasses.replace(stand_in.target, flavour="classic"),
-        Settings(cuda_graphs=True),
-    )
+    engine = classic_with_graphs(stand_in, model)
     stand_in.cuda.log.clear()
     inputs = [torch.randn(batch, 4) for batch in (2, 2, 2, 3, 3, 2)]
     results = [engine.run([x], 0)[0] for x in inputs]
     torch.testing.assert_close(results, [model(x) for x in inputs])
     runs = [entry[0] for entry in stand_in.cuda.log if entry[0] in ("execute", "replay")]
     assert runs == ["execute", "replay", "replay", "execute", "replay", "execute"]
-    assert stand_in.contexts[-1]._config is None
+    assert stand_in.contexts[-1].strategy is None
 
 
-def test_rtx_options_and_its_kernel_cache(stand_in):
-    model = Sandwich()
-    fast = nbtrt.convert(model, X, cuda_graphs=True)
-    nbtrt.benchmark(fast, seconds=0.01)
-    first, timed = stand_in.contexts[0]._config, stand_in.contexts[1]._config
-    assert first.cuda_graph_strategy.name == "WHOLE_GRAPH_CAPTURE"
-    assert [c.dynamic_shapes_kernel_specialization_strategy.name for c in (first, timed)] == [
+def test_rtx_options(stand_in):
+    nbtrt.benchmark(nbtrt.convert(Sandwich(), X, cuda_graphs=True), seconds=0.01)
+    first, timed = stand_in.contexts[:2]
+    assert (first.graphs, first.strategy, timed.strategy) == (
+        "WHOLE_GRAPH_CAPTURE",
         "LAZY",
         "EAGER",
-    ]
-    assert (first._cache._loaded, timed._cache._loaded) == (None, b"kernels")
+    )
+    assert {context.nvtx_verbosity.name for context in stand_in.contexts} == {"NONE"}
 
 
 def test_a_previews_verdict_never_stands_for_a_gpus(stand_in):
@@ -185,3 +250,11 @@ def test_a_previews_verdict_never_stands_for_a_gpus(stand_in):
     assert nbtrt.convert(model, X, runtime="onnxruntime", target_gpus=["8.9"]).report.coverage == 1
     stand_in.spoil = lambda blueprint, ys: [*ys[:-1], ys[-1] + has(blueprint, "Tanh")]
     assert rows(nbtrt.convert(model, X), "torch")
+
+
+def test_the_gpu_benchmark_times_the_plain_route_and_the_bare_engine(stand_in):
+    work = Workload(Sandwich(), {"x": X}, {"x": X}, ((1, 4), (3, 4), (8, 4)))
+    options = argparse.Namespace(precision="fp16", cuda_graphs=False, seconds=0.01)
+    timings = gpu.measure(work, options, torch.device("cpu"))
+    assert {"nbtrt", "plain route", "bare engine, CUDA graph"} <= {s.name for s in timings.series}
+    assert ("replay",) in stand_in.cuda.log

@@ -63,6 +63,16 @@ def test_a_file_of_format_1_always_opens():
             result["y"], (x @ weight.T).erfinv() * 2 + calls, rtol=1e-2, atol=1e-2
         )
     assert (loaded.report.engine_count, loaded.label) == (1, "format 1")
+    assert (loaded.report.activation_bytes, loaded.report.precision_shares) == (None, {"fp32": 1.0})
+
+
+@pytest.mark.filterwarnings("ignore:The plans were built")
+def test_a_file_of_format_2_always_opens():
+    loaded, x = nbtrt.load(Path(__file__).with_name("format_2.nbtrt")), torch.randn(1, 2, 7, 16)
+    expected = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+    torch.testing.assert_close(loaded(x), expected, rtol=1e-2, atol=1e-2)
+    assert (loaded.label, loaded.report.precision_shares) == ("format 2", {"fp16": 1.0})
+    assert loaded.report.activation_bytes is not None
 
 
 def test_a_new_process_needs_no_model_and_is_told_what_is_missing(saved, tmp_path):
@@ -160,7 +170,7 @@ def test_files_that_are_not_ours(saved, tmp_path):
     torch.save({"a": X}, tmp_path / "torch")
     (tmp_path / "text").write_text("hello")
     (tmp_path / "cut").write_bytes(saved.read_bytes()[:-200])
-    newer = edited(saved, lambda manifest, header, members: header.update(version=2))
+    newer = edited(saved, lambda manifest, header, members: header.update(version=3))
     expected = {
         "torch": "not a module",
         "text": "not a module",

@@ -1,0 +1,77 @@
+"""Finds attention in an ONNX graph, however it was written, and keeps it in a form that fuses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtrt.onnx_edit import Edit, Node, Value, dtype_of, is_kind, made_by
+from nbtrt.onnx_graph import LOW, ONNX_TYPES
+
+_BETWEEN = ("Add", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Cast", "Reshape", "Flatten")
+_LONGEST_PATH = 16
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The part of one attention layer that is as large as queries times keys."""
+
+    product: Node
+    steps: tuple[Node, ...]  # from the product to the softmax: scaling and masks
+    softmax: Node
+
+
+def find_scores(edit: Edit) -> list[Scores]:
+    paths = ((node, _path_from_product(edit, node.inputs[0])) for node in edit.nodes("Softmax"))
+    return [Scores(path[0], tuple(path[1:]), softmax) for softmax, path in paths if path]
+
+
+def _path_from_product(edit: Edit, scores: Value | None) -> list[Node]:
+    """The shortest way to the value from a product of two activations, if there is one."""
+    paths: list[tuple[Value | None, list[Node]]] = [(scores, [])]
+    seen: set[Node] = set()
+    for value, later in paths:  # it grows while it is read
+        node = made_by(value, "MatMul", "Einsum", *_BETWEEN)
+        if node is None or node in seen or len(later) > _LONGEST_PATH:
+            continue
+        seen.add(node)
+        if is_kind(node, *_BETWEEN):
+            paths += [(operand, [node, *later]) for operand in node.inputs]
+        elif not any(_is_weight(edit, operand) for operand in node.inputs):
+            return [node, *later]
+    return []
+
+
+def _is_weight(edit: Edit, value: Value | None) -> bool:
+    step = made_by(value, "Transpose", "Cast", "QuantizeLinear", "DequantizeLinear")
+    return _is_weight(edit, step.inputs[0]) if step else edit.is_constant(value)
+
+
+def accumulate_in_float32(edit: Edit) -> None:
+    """The fused kernel accumulates in the type of the softmax, where torch always uses float32."""
+    for softmax in (scores.softmax for scores in find_scores(edit)):
+        scores, weights = softmax.inputs[0], softmax.outputs[0]
+        if scores is not None and (dtype := dtype_of(scores)) in LOW:
+            softmax.replace_input_with(0, edit.cast_before(softmax, scores, torch.float32))
+            edit.follow(weights, "Cast", dtype=dtype, to=ONNX_TYPES[dtype])
+            weights.dtype = softmax.inputs[0].dtype  # type: ignore[union-attr, assignment]
+
+
+def add_early_masks(edit: Edit) -> None:
+    """TensorRT-RTX 1.7's builder crashes on a causal `Where` of -inf that is not the last step."""
+    for scores in find_scores(edit):
+        for step in scores.steps[:-1]:
+            fills = [edit.tensor(value) for value in step.inputs]
+            hides = [x is not None and bool(x.isneginf().all()) for x in fills]
+            if (
+                is_kind(step, "Where")
+                and sum(hides) == 1
+                and dtype_of(scores.product.outputs[0]) in LOW
+            ):
+                kept = 3 - hides.index(True)
+                operands: list[Any] = list(step.inputs)
+                operands[kept] = torch.zeros((), dtype=dtype_of(step.outputs[0]))
+                bias = edit.before(step, "Where", *operands, dtype=dtype_of(step.outputs[0]))
+                edit.replace(step.outputs[0], edit.before(step, "Add", step.inputs[kept], bias))

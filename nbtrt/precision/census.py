@@ -1,0 +1,57 @@
+"""Reads from a finished graph the precision in which each node runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from nbtrt.onnx_edit import Edit, Node, dtype_of, is_kind, made_by
+from nbtrt.onnx_graph import OnnxGraph, owners_in
+from nbtrt.optimise.attention import find_scores
+from nbtrt.precision.half import HEAVY
+
+NAMES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.complex64: "fp32",
+    torch.float64: "fp64",
+    torch.complex128: "fp64",
+}
+_COARSEST_FIRST = ("int8", *NAMES.values())
+
+
+class Census:
+    """The precisions in one engine's graph, by the name of the op that each node came from."""
+
+    def __init__(self, graph: OnnxGraph) -> None:
+        edit = Edit(graph)
+        found = find_scores(edit)
+        # Scores are part of their attention kernel, which always accumulates in float32.
+        like = {n: s.product for s in found for n in (*s.steps, s.softmax)}
+        light: dict[str, list[str]] = {}
+        heavy: dict[str, list[str]] = {}
+        for node in edit.graph:
+            if not is_kind(node, "Cast") and (name := _precision_of(like.get(node, node))):
+                for owner in owners_in(node.name or ""):
+                    (heavy if node.op_type in HEAVY else light).setdefault(owner, []).append(name)
+        # An op with a product in it is as fast as that product.
+        self.by_op = {op: coarsest(names) for op, names in (light | heavy).items()}
+        self.narrowed = {op for ops in (light, heavy) for op in ops if coarsest(ops[op]) != "fp32"}
+        self.unfused_attention = sum(_precision_of(s.product) == "fp32" for s in found)
+
+
+def _precision_of(node: Node) -> str:
+    if node.op_type in HEAVY and any(made_by(x, "DequantizeLinear") for x in node.inputs):
+        return "int8"
+    return precision_of(filter(None, map(dtype_of, (*node.outputs, *node.inputs))))
+
+
+def precision_of(dtypes: Iterable[torch.dtype]) -> str:
+    """That of the first float type; "" if there is none."""
+    return next((NAMES[dtype] for dtype in dtypes if dtype in NAMES), "")
+
+
+def coarsest(names: Iterable[str]) -> str:
+    return min(names, key=_COARSEST_FIRST.index)

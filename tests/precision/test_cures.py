@@ -1,0 +1,131 @@
+"""What stays in float32, and what is no reason to."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import nbtrt
+from nbtrt.planning.search import fewest_that_suffice
+from tests.attention_models import SHAPES, Attention, padded
+from tests.helpers import Function, assert_same, python
+from tests.plan_figures import figures
+
+
+def kept(fast):
+    return [(row.module, row.op) for row in fast.report.ops if row.precision_note]
+
+
+def mlp(depth, width=64):
+    return [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.LayerNorm(width))]
+
+
+@given(st.sets(st.integers(0, 99), min_size=1, max_size=4), st.integers(0, 80))
+def test_the_search_finds_just_the_needed_items_or_at_least_those(needed, tries):
+    def suffice(items):
+        return needed <= set(items)
+
+    assert set(fewest_that_suffice(range(100), suffice, 100)) == needed
+    assert suffice(fewest_that_suffice(range(100), suffice, tries))
+
+
+def test_a_product_that_would_overflow_is_scaled_and_stays_narrow():
+    first, last = nn.Linear(64, 64), nn.Linear(64, 64)
+    first.weight.data *= 3e4
+    model, x = (
+        nn.Sequential(first, nn.ReLU(), last, nn.LayerNorm(64)).eval(),
+        torch.randn(4, 64) * 30,
+    )
+    fast = nbtrt.convert(model, x, precision="fp16", verify=False)
+    assert first(x).max() > 65504
+    assert {row.precision for row in fast.report.ops if row.op == "aten.linear"} == {"fp16"}
+    assert_same(fast, model, x, rtol=1e-2, atol=1e-2)
+
+
+def test_scores_that_would_overflow_stay_fused():
+    model, (x, mask) = Attention("keys"), padded(16)
+    fast = nbtrt.convert(model, (x * 300, mask), shapes=SHAPES, precision="fp16", verify=False)
+    assert figures(fast.engines[0].plan)["fused_attention"] == 1
+    assert fast(x * 300, mask).isfinite().all()
+
+
+def test_an_overflow_into_a_tanh_is_harmless():
+    model, x = Function(lambda x: x * (1 + (x + 0.04 * x**3).tanh())), torch.randn(64) * 60
+    fast = nbtrt.convert(model, x, precision="fp16")
+    assert kept(fast) == []
+    assert_same(fast, model, x, rtol=1e-2, atol=1e-2)
+    assert kept(nbtrt.convert(Function(lambda x: (x**3 * 1e-6).tanh()), x, precision="fp16"))
+
+
+class Difference(nn.Module):
+    """Two products that all but cancel: each is right by itself, and together they are not."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False)
+        self.b.weight.data = self.a.weight.data + torch.randn(64, 64) * 1e-4
+
+    def forward(self, x):
+        return (self.a(x) - self.b(x)) * 1e3
+
+
+def test_only_the_ops_that_cure_an_error_are_pinned():
+    model, x = nn.Sequential(*mlp(12), Difference(), *mlp(12)).eval(), torch.randn(16, 64)
+    fast = nbtrt.convert(model, x, precision="fp16")
+    assert {module.partition(".")[0] for module, _ in kept(fast)} == {"24"}
+    assert fast.report.precision_shares["fp16"] > 0.9
+    assert (fast.report.builds, fast.report.notices) == (2, ())
+    assert_same(fast, model, x, rtol=3e-2, atol=5e-2)
+
+
+def test_a_model_that_ends_up_in_float32_says_so():
+    fast = nbtrt.convert(Difference().eval(), torch.randn(16, 64), precision="fp16")
+    assert fast.report.precision == "fp32"
+    assert "of FLOPs run in fp16, the precision asked for" in fast.report.notices[0]
+    assert "fp32" in repr(fast) and "fp32" in repr(fast.report).splitlines()[0]
+
+
+def test_an_error_that_torch_has_too_pins_nothing():
+    model = nn.Sequential(
+        *mlp(2), Function(lambda x: (x * 24).tanh()), *mlp(1), Function(lambda x: (x * 2).tanh())
+    ).eval()
+    fast = nbtrt.convert(model, torch.randn(256, 64), precision="fp16")
+    assert (kept(fast), fast.report.builds) == ([], 1)
+
+
+class NoisyPadding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.noise = Difference()
+
+    def forward(self, x, attention_mask):
+        return torch.where(attention_mask[..., None] == 0, self.noise(x), x)
+
+
+def test_padded_positions_pin_no_product():
+    mask = torch.tensor([[1] * 8, [1] * 3 + [0] * 5])
+    fast = nbtrt.convert(NoisyPadding().eval(), (torch.randn(2, 8, 64), mask), precision="fp16")
+    assert {row.precision for row in fast.report.ops if row.op == "aten.linear"} == {"fp16"}
+    assert "padded positions" in fast.report.accuracy.notes[0]
+
+
+def test_a_derived_input_pins_no_product():
+    """The ill-conditioned part counts for nothing at the example's size, and only there."""
+    layer = nn.Linear(64, 64)
+    model = nn.Sequential(Difference(), Function(lambda x: x * (x.shape[0] - 4) + 1), layer).eval()
+    fast = nbtrt.convert(model, torch.randn(4, 64), shapes={"input": "1:4:8,64"}, precision="fp16")
+    assert {row.precision for row in fast.report.ops if row.op == "aten.linear"} == {"fp16"}
+    assert fast.report.accuracy.notes
+
+
+def test_memory_does_not_grow_with_the_range():
+    code = """
+        import resource, nbtrt
+        from tests.attention_models import Attention, padded
+        shapes = {"x": "1,length=2:128:4096,128", "mask": "1,length"}
+        args = [x[:1] for x in padded(128)]
+        nbtrt.convert(Attention("keys"), args, shapes=shapes, precision="%s", cache=False)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """
+    full, half = (int(python(code % precision)) for precision in ("fp32", "fp16"))
+    assert half < 1.15 * full

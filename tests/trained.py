@@ -1,0 +1,121 @@
+"""Trained models with real inputs. Tiny random models hide most faults of precision and fusion."""
+
+import copy
+from dataclasses import dataclass
+
+import skimage.data
+import timm
+import torch
+import transformers
+from torch import nn
+
+from nbtrt.shapes.samples import resized_tensor
+from nbtrt.structure import tensors_in
+from tests.photographs import crops
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = [
+    "The ferry leaves at nine.",
+    "Nobody had told the night shift that the boiler would be off until Thursday morning.",
+]
+HELD_OUT = [
+    "Rain again.",
+    "She measured the shelf twice, cut it once, and still came up two centimetres short.",
+    "Which of these trains stops at the airport?",
+]
+Corners = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass
+class Workload:
+    """A model in float32, two calls of it, and the min, opt and max shape of all its inputs."""
+
+    model: nn.Module
+    example: dict[str, torch.Tensor]
+    held_out: dict[str, torch.Tensor]
+    corners: Corners
+    attention_layers: int = 0
+
+    @property
+    def shapes(self):
+        axes = (
+            f"axis{index}={low}:{opt}:{high}" if low != high else str(low)
+            for index, (low, opt, high) in enumerate(zip(*self.corners, strict=True))
+        )
+        return dict.fromkeys(self.example, ",".join(axes))
+
+    def at_opt(self):
+        """The example, cut or repeated to the opt shape."""
+        return {name: resized_tensor(x, self.corners[1]) for name, x in self.example.items()}
+
+    @property
+    def weight_bytes(self):
+        return sum(weight.nbytes for weight in self.model.parameters())
+
+
+def pretrained(name, kind=transformers.AutoModel, **options):
+    transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()
+    model = kind.from_pretrained(name, dtype=torch.float32, **options).eval()
+    model.config.use_cache = False
+    return model
+
+
+def tokenised(name, sentences):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(sentences, padding=True, return_tensors="pt")
+    return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+
+
+def text(name, layers, kind=transformers.AutoModel, **options):
+    calls = (tokenised(name, sentences) for sentences in (SENTENCES, HELD_OUT))
+    return Workload(pretrained(name, kind, **options), *calls, ((1, 4), (2, 128), (8, 512)), layers)
+
+
+def images(model, argument, layers=0):
+    corners = tuple((batch, 3, 224, 224) for batch in (1, 2, 8))
+    calls = ({argument: crops(count, seed=count)} for count in (2, 3))
+    return Workload(model.eval(), *calls, corners, layers)
+
+
+def whisper_encoder():
+    """No package here ships speech, so rows of a photograph stand in as the waveform."""
+    name = "openai/whisper-tiny"
+    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    waves = (image().ravel() / 255 - 0.5 for image in (skimage.data.camera, skimage.data.brick))
+    calls = (dict(extract(wave, sampling_rate=16000, return_tensors="pt")) for wave in waves)
+    return Workload(pretrained(name).encoder, *calls, ((1, 80, 3000),) * 3, 4)
+
+
+_CAUSAL = transformers.AutoModelForCausalLM
+WORKLOADS = {
+    "resnet18": lambda: images(timm.create_model("resnet18.a1_in1k", pretrained=True), "x"),
+    "resnet50": lambda: images(timm.create_model("resnet50.a1_in1k", pretrained=True), "x"),
+    "minilm": lambda: text(MINILM, 6),
+    "minilm_eager": lambda: text(MINILM, 6, attn_implementation="eager"),
+    "distilbert_sst2": lambda: text(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        6,
+        transformers.AutoModelForSequenceClassification,
+    ),
+    "mpnet": lambda: text("sentence-transformers/all-mpnet-base-v2", 12),
+    "t5_small_encoder": lambda: text("google-t5/t5-small", 6, transformers.T5EncoderModel),
+    "distilgpt2": lambda: text("distilbert/distilgpt2", 6, _CAUSAL),
+    "smollm2": lambda: text("HuggingFaceTB/SmolLM2-135M-Instruct", 30, _CAUSAL),
+    "vit_base": lambda: images(pretrained("google/vit-base-patch16-224"), "pixel_values", 12),
+    "dinov2_small": lambda: images(pretrained("facebook/dinov2-small"), "pixel_values", 12),
+    "whisper_tiny_encoder": whisper_encoder,
+}
+
+
+@torch.no_grad()
+def errors(fast, work, dtype=torch.float16):
+    """The largest error on the held-out call: the converted module's, and torch's in `dtype`."""
+    narrow = {k: x.to(dtype) if x.is_floating_point() else x for k, x in work.held_out.items()}
+    expected = tensors_in(work.model(**work.held_out))
+    results = fast(**work.held_out), copy.deepcopy(work.model).to(dtype)(**narrow)
+    return [
+        max(float((a - b).abs().max()) for a, b in zip(tensors_in(result), expected, strict=True))
+        for result in results
+    ]
