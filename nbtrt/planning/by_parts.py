@@ -131,7 +131,7 @@ class PartwiseConversion:
             census = take_census(
                 self._submodule(path), next(iter(uses.first_of_shape.values())), ()
             )
-        return is_too_small(event[0] for event in census.events if isinstance(event, tuple))
+        return is_too_small(event.site for event in census.events if isinstance(event, tuple))
 
     def _variants(self, path: str, uses: Uses) -> list[Converted]:
         calls = list(uses.first_of_shape.values())
@@ -182,9 +182,8 @@ class PartwiseConversion:
             outcome, comparison = tally.run(converted.twin(sample.engine), sample)
             note = None
             if comparison.mismatch and outcome:
-                comparison = compare(
-                    outcome.result, self._given_the_parts(sample, tally), tally.tolerance
-                )
+                expected = self._given_the_parts(sample, tally)
+                comparison = tally.compare(outcome.result, sample, expected)
                 note = "The Python around the engines picks among near-ties, which count as equal."
             if comparison.mismatch:
                 raise AccuracyError(
@@ -237,7 +236,8 @@ class PartwiseConversion:
     def _rows(self, census: Census) -> Iterator[OpRow]:
         for event in census.events:
             if isinstance(event, tuple):
-                yield refused_row(event[0], self._refusal(event[0]), event[1])
+                row = refused_row(event.site, self._refusal(event.site), event.flops)
+                yield replace(row, precision=event.precision)
         calls = Counter(event for event in census.events if isinstance(event, str))
         for path, variants in self.parts.items():
             report = variants[0].report
@@ -261,9 +261,9 @@ class PartwiseConversion:
             if not is_part:
                 ends = [
                     " in ".join(filter(None, (site.op, site.module)))
-                    for site, _ in (events[0], events[-1])
+                    for site in (events[0].site, events[-1].site)
                 ]
-                yield SegmentRow("torch", len(events), sum(work for _, work in events), *ends)  # type: ignore[arg-type]
+                yield SegmentRow("torch", len(events), sum(e.flops for e in events), *ends)  # type: ignore[arg-type]
                 continue
             for path in (p for p in dict.fromkeys(events) if p not in shown):
                 shown.add(path)

@@ -102,14 +102,17 @@ class Verifier:
             excuse = None
             if comparison.mismatch:
                 self._check_capture(program, sample)
-                found = self._examiner(program, sample).diagnose()
+                profile = self.subject.space.profile_for(sample.point)
+                found = Examiner(
+                    program, self.planner, sample, profile, tally, self.rounding
+                ).diagnose()
                 for op, stage, words in found.culprits:
                     self.planner.blame(op, stage, words)
                 if found.culprits:
                     return None
                 if found.excuse and outcome:
                     excuse = found.excuse
-                    comparison = compare(outcome.result, found.expected, self.tolerance)
+                    comparison = tally.compare(outcome.result, sample, found.expected)
                 elif not (excuse := self._cure_drift(program, sample, outcome, comparison, found)):
                     return None
             tally.add(sample, comparison, excuse)
@@ -120,10 +123,6 @@ class Verifier:
         return tally.accuracy(
             self.job.target.executor, self.checklist.notes, unverified_notes(program.engines)
         )
-
-    def _examiner(self, program: Program, sample: Sample) -> Examiner:
-        profile = self.subject.space.profile_for(sample.point)
-        return Examiner(program, self.planner, sample, profile, self.tolerance, self.rounding)
 
     def _callable(self, program: Program) -> Any:
         return lambda *args, **kwargs: program(*self.contract.admit(args, kwargs))

@@ -6,7 +6,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
 from nbtrt.errors import NbtrtError
 from nbtrt.graph import Site, walk
 from nbtrt.planning.flops import flops
+from nbtrt.precision.census import precision_of
 from nbtrt.structure import flatten
 
 _NOT_COMPUTING = ("detach", "alias", "lift_fresh", "dropout", "sym_", "is_", "_assert", "profiler")
@@ -100,11 +101,17 @@ def outermost_calls(
     return {path: list(forms.values()) for path, forms in found.items()}
 
 
+class TorchCall(NamedTuple):
+    site: Site
+    flops: float
+    precision: str
+
+
 @dataclass
 class Census:
     """One run, in order: a part's path for each of its calls, and the ops outside any part."""
 
-    events: list[str | tuple[Site, float]] = field(default_factory=list)
+    events: list[str | TorchCall] = field(default_factory=list)
     part_flops: Counter[str] = field(default_factory=Counter)
 
 
@@ -125,7 +132,9 @@ class _Counting(torch_private.TorchDispatchMode):
         work = flops(name, *shapes)
         part = next((path for path in self._stack if path in self._parts), None)
         if part is None:
-            self._census.events.append((Site(name, self._stack[-1], current_line()), work))
+            site = Site(name, self._stack[-1], current_line())
+            dtypes = (x.dtype for x in walk((result, args)) if torch.is_tensor(x))
+            self._census.events.append(TorchCall(site, work, precision_of(dtypes)))
         else:
             self._census.part_flops[part] += work  # type: ignore[assignment]
         return result

@@ -21,7 +21,8 @@ from nbtrt.planning.search import first_failing
 from nbtrt.runtime.interpreter import Values, call_op, named_results, run_graph
 from nbtrt.runtime.program import EngineStep, Program, Step
 from nbtrt.translate.assembly import ops_named_in
-from nbtrt.verify.compare import compare, compare_tensors
+from nbtrt.verify.checking import Tally
+from nbtrt.verify.compare import compare_tensors
 from nbtrt.verify.reference import Sample
 from nbtrt.verify.tolerance import Tolerance, peak
 
@@ -101,12 +102,16 @@ class Examiner:
     planner: Planner
     sample: Sample
     profile: int
-    tolerance: Tolerance  # the user's
+    tally: Tally  # with the user's tolerance
     rounding: Tolerance  # what the arithmetic alone accounts for
 
     @property
     def graph(self) -> Graph:
         return self.program.graph
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self.tally.tolerance
 
     def diagnose(self) -> Diagnosis:
         real = Replay(self.program, self.sample, self.profile)
@@ -204,7 +209,7 @@ class Examiner:
                 self.graph, tensors, self.sample.point, self.program.device, after_op
             )
         expected = self.program.layout.build(iter(leaves))
-        if compare(replay.result, expected, self.tolerance).mismatch:
+        if self.tally.compare(replay.result, self.sample, expected).mismatch:
             return Diagnosis(drifting=next(iter(drifted), self.graph.ops[-1]))
         site = next((op.site for op in ties if op.site), None)
         excuse = site and f"{site.op} at {site.line} is decided by near-ties, which count as equal."

@@ -1,5 +1,6 @@
 """What stays in float32, and what is no reason to."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -129,3 +130,17 @@ def test_memory_does_not_grow_with_the_range():
     """
     full, half = (int(python(code % precision)) for precision in ("fp32", "fp16"))
     assert half < 1.15 * full
+
+
+def test_python_kept_around_engines_counts_at_its_own_precision():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.weight = nn.Linear(64, 64), nn.Parameter(torch.randn(64, 64) / 8)
+
+        def forward(self, x):
+            return self.layer(x) @ self.weight if x.sum().item() else x
+
+    report = nbtrt.analyze(Branching().eval(), torch.randn(8, 64), precision="fp16")
+    assert report.precision_shares["fp16"] == pytest.approx(0.5, abs=0.01)
+    assert any("of FLOPs run in fp16" in notice for notice in report.notices)
