@@ -65,11 +65,11 @@ def convert(work: Workload, **options: Any) -> nbtrt.TRTModule:
 
 def needed_by_verification(work: Workload, fast: nbtrt.TRTModule) -> None:
     """Start the executor, then run both sides at each shape that was checked."""
-    twin = conversion_of(fast).twin(lambda engine: engine.twin())
+    clone = conversion_of(fast).clone(lambda engine: engine.clone())
     for shapes in fast.report.accuracy.shapes:
         inputs = {name: work.example[name].new_ones(shape) for name, shape in shapes.items()}
         with torch.no_grad():
-            work.model(**inputs), twin(**inputs)
+            work.model(**inputs), clone(**inputs)
 
 
 def in_a_new_process(name: str, route: str) -> float:

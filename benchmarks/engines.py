@@ -13,7 +13,7 @@ import torch
 
 import nbtrt
 from benchmarks import plain
-from nbtrt.report_text import percent
+from nbtrt.core.formatting import percent
 from tests.plan_figures import figures
 from tests.trained import WORKLOADS, Workload, errors
 

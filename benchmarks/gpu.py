@@ -46,7 +46,7 @@ def plain_engine(work: Workload, dtype: torch.dtype, device: torch.device) -> Se
 def bare_engine(fast: nbtrt.TRTModule, inputs: Inputs) -> Series:
     """A replay of the engine's kernels: no checks, no binding, no new outputs."""
     engine = fast.engines[0].specialised()
-    feed, graph = [inputs[port.name] for port in engine.blueprint.inputs], torch.cuda.CUDAGraph()
+    feed, graph = [inputs[port.name] for port in engine.spec.inputs], torch.cuda.CUDAGraph()
     engine.run(feed, 0)
     with torch.cuda.graph(graph):
         outputs = engine.run(feed, 0)

@@ -22,7 +22,7 @@ import transformers
 from torch import nn
 
 import nbtrt
-from nbtrt.structure import tensors_in
+from nbtrt.core.structure import tensors_in
 
 RTOL, ATOL = 1e-2, 2e-3
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -20,13 +20,13 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import nbtrt
-from nbtrt import chatter
-from nbtrt.build.builder import shared_worker
-from nbtrt.build.machine import this_machine
-from nbtrt.build.preflight import choose_target
-from nbtrt.graph import transform, walk
-from nbtrt.settings import Settings
-from nbtrt.structure import tensors_in
+from nbtrt.backend.builder import shared_worker
+from nbtrt.backend.machine import this_machine
+from nbtrt.backend.preflight import choose_target
+from nbtrt.core import log_capture
+from nbtrt.core.settings import Settings
+from nbtrt.core.structure import tensors_in
+from nbtrt.ir.graph import transform, walk
 
 
 class OneOp(torch.nn.Module):
@@ -100,7 +100,7 @@ def sweep(names: list[str]) -> Iterator[Result]:
         if names and name not in names:
             continue
         try:
-            with chatter.collect([]):
+            with log_capture.collect([]):
                 case = _case(info)
         except Exception:  # torch.export cannot capture it
             continue

@@ -11,8 +11,8 @@ import tensorrt_rtx as trt
 import torch
 from torch import nn
 
-from nbtrt import chatter
-from nbtrt.structure import tensors_in
+from nbtrt.core import log_capture
+from nbtrt.core.structure import tensors_in
 from tests.trained import Corners
 
 LOGGER = trt.Logger(trt.Logger.ERROR)
@@ -38,7 +38,7 @@ def export(
 ) -> onnx.ModelProto:
     low, _, high = corners
     axes = {i: torch.export.Dim.AUTO for i in range(len(low)) if low[i] != high[i]}
-    with chatter.collect([]):
+    with log_capture.collect([]):
         program: Any = torch.onnx.export(
             InDtype(model, list(inputs), dtype),
             tuple(inputs.values()),

@@ -7,7 +7,7 @@ import torch
 import torchvision
 
 import nbtrt
-from nbtrt.verify.tolerance import typical_magnitude
+from nbtrt.core.tolerance import typical_magnitude
 from tests.photographs import crops
 from tests.verify.test_tolerance import with_tf32
 

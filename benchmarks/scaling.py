@@ -189,12 +189,15 @@ def call_overhead() -> str:
 def interrupts() -> str:
     model, x = torchvision.models.resnet50().eval(), torch.randn(8, 3, 224, 224)
     fast = nbtrt.convert(model, x, shapes={"x": "1:32,3,224,224"}, cache=False, verify=False)
-    jobs = [
+    contexts = [
         (lambda: fast.rebuild(verify=True, shapes={"x": "1:32,3,200:224,224"}), t)
         for t in (0.5, 1.5, 2.5, 3.5, 5, 7, 9)
     ]
     delays = []
-    for work, after in [*jobs, *((lambda: nbtrt.benchmark(fast, seconds=60), t) for t in (1, 3))]:
+    for work, after in [
+        *contexts,
+        *((lambda: nbtrt.benchmark(fast, seconds=60), t) for t in (1, 3)),
+    ]:
         threading.Timer(after, _thread.interrupt_main).start()
         started = time.perf_counter()
         with contextlib.suppress(KeyboardInterrupt):

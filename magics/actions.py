@@ -6,37 +6,47 @@ import keyword
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from IPython.display import display
 
 from nbtrt import api
-from nbtrt.benchmarking import benchmark
+from nbtrt.benchmarking.runner import benchmark
 from nbtrt.capture.lines import users_traceback
-from nbtrt.errors import OptionError, did_you_mean
+from nbtrt.core.cache import clear_cache
+from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.settings import Settings, settings_from
 from nbtrt.magics.arguments import Arguments
 from nbtrt.magics.cell import Example, run_body, variable_name
+from nbtrt.magics.outputs import Outputs
 from nbtrt.magics.words import Word
 from nbtrt.module import TRTModule
-from nbtrt.settings import Settings, settings_from
 from nbtrt.shapes.recording import Recording
 from nbtrt.status import status
-from nbtrt.storage.cache import clear_cache
 from nbtrt.widgets.coverage import CoverageExplorer
 from nbtrt.widgets.dashboard import Dashboard
 from nbtrt.widgets.progress import showing_progress
 from nbtrt.widgets.status_html import status_bundle
 from nbtrt.widgets.workbench import Workbench
 
-if TYPE_CHECKING:
-    from nbtrt.magics.commands import TRTMagics
-
 Result = TypeVar("Result")
 
 
+class Host(Protocol):
+    """What an action needs of the magics that call it."""
+
+    shell: Any
+    outputs: Outputs
+    bench_seconds: Any
+
+    def defaults(self) -> dict[str, Any]: ...
+
+
 class Actions:
+    """One run of one magic, with its parsed flags."""
+
     def __init__(
-        self, magics: TRTMagics, arguments: Arguments, local_names: dict[str, Any] | None
+        self, magics: Host, arguments: Arguments, local_names: dict[str, Any] | None
     ) -> None:
         self._magics, self._arguments, self._local_names = magics, arguments, local_names
         self._shell: Any = magics.shell

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbtrt.errors import OptionError, did_you_mean
-from nbtrt.flags import Flag
+from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.flags import Flag
+from nbtrt.core.settings import Settings, parse_bytes
 from nbtrt.magics.words import Word, split
-from nbtrt.settings import Settings, parse_bytes
 from nbtrt.shapes.spec import parse_profiles, parse_spec, parse_trtexec
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -18,6 +18,8 @@ _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no"
 
 @dataclass
 class Arguments:
+    """A magic's line, parsed: its options, and the text that follows them."""
+
     options: dict[str, Any] = field(default_factory=dict)
     rest: list[Word] = field(default_factory=list)  # the words that are not flags
     variables: list[str] = field(default_factory=list)  # flags whose value has no spelling but `$`
@@ -46,6 +48,8 @@ def _normal(spelling: str) -> str:
 
 
 class _Parser:
+    """Reads a line's flags from left to right."""
+
     def __init__(
         self, words: list[Word], flags: Sequence[Flag], namespace: Mapping[str, Any]
     ) -> None:

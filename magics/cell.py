@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from nbtrt.errors import OptionError
-from nbtrt.structure import flatten, map_tensors
+from nbtrt.core.errors import OptionError
+from nbtrt.core.structure import flatten, map_tensors
 
 _HOOK = "__nbtrt_call__"
 _HOW = "End it with a call of the module, such as model(x)."
@@ -20,6 +20,8 @@ _HOW = "End it with a call of the module, such as model(x)."
 
 @dataclass
 class Example:
+    """The model and the calls that a cell ends in."""
+
     name: str  # a variable name to suit the callee
     module: Any = None
     calls: list[tuple[Any, Any]] = field(default_factory=list)

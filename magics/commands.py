@@ -16,11 +16,11 @@ from IPython.core.magic import (
 )
 from traitlets import Bool, Enum, Float, Int, List, Unicode
 
-from nbtrt.errors import NbtrtError
-from nbtrt.flags import CONVERT_FLAGS, Flag
+from nbtrt.core.errors import NbtrtError
+from nbtrt.core.flags import CONVERT_FLAGS, Flag
+from nbtrt.core.settings import CHOICES, Settings
 from nbtrt.magics.arguments import parse, usage
 from nbtrt.magics.outputs import Outputs
-from nbtrt.settings import CHOICES, Settings
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

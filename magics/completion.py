@@ -6,9 +6,9 @@ from typing import Any
 
 from IPython.core.error import TryNext
 
+from nbtrt.core.settings import CHOICES
 from nbtrt.magics.arguments import spellings
 from nbtrt.magics.commands import FLAGS
-from nbtrt.settings import CHOICES
 
 _COMMANDS = ["%%trtconvert", *(f"%{name}" for name in FLAGS)]
 

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Outputs:
+    """The views that the magics have shown, so that a cell run again can close its earlier one."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self.panels: dict[tuple[str, str], Panel] = {}
@@ -19,13 +21,13 @@ class Outputs:
         request: dict[str, Any] = getattr(self._shell, "get_parent", dict)() or {}
         return request.get("metadata", {}).get("cellId"), request.get("msg_id")
 
-    def show(self, magic: str, subject: str, panel: Panel) -> None:
+    def show(self, magic: str, prepared: str, panel: Panel) -> None:
         """Closes this magic's panel of the same subject, and those of the cell's last run."""
         cell, run = self._run()
         for key, (its_cell, its_run) in list(self._runs.items()):
-            if key == (magic, subject) or (cell and its_cell == cell and its_run != run):
+            if key == (magic, prepared) or (cell and its_cell == cell and its_run != run):
                 self._close(key)
-        self.panels[magic, subject], self._runs[magic, subject] = panel, (cell, run)
+        self.panels[magic, prepared], self._runs[magic, prepared] = panel, (cell, run)
         panel.show()
 
     def _close(self, key: tuple[str, str]) -> None:

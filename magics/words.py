@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbtrt.errors import OptionError, did_you_mean
+from nbtrt.core.errors import OptionError, did_you_mean
 
 _QUOTES = {"'": "'", '"': '"', "“": "”", "\u2018": "\u2019"}
 _VARIABLE = re.compile(r"\$(?:\{([^\W\d][\w.]*)\}|([^\W\d]\w*(?:\.[^\W\d]\w*)*))")
@@ -19,6 +19,8 @@ _VARIABLE = re.compile(r"\$(?:\{([^\W\d][\w.]*)\}|([^\W\d]\w*(?:\.[^\W\d]\w*)*))
 
 @dataclass(frozen=True)
 class Word:
+    """One word of a magic's line, as the shell would split it."""
+
     raw: str  # as typed
     text: str  # without its quotes
     is_quoted: bool = False

@@ -6,13 +6,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nbtrt import _checkout
-from nbtrt.errors import NbtrtError
+from nbtrt.core.errors import NbtrtError
+from nbtrt.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from nbtrt.api import analyze, convert, load
-    from nbtrt.benchmarking import benchmark
+    from nbtrt.benchmarking.runner import benchmark
+    from nbtrt.core.cache import clear_cache
+    from nbtrt.core.report import Report
     from nbtrt.module import TRTModule
-    from nbtrt.report import Report
     from nbtrt.rewrites.registry import (
         converter,
         disable_rewrite,
@@ -20,9 +22,6 @@ if TYPE_CHECKING:
         remove_converter,
     )
     from nbtrt.shapes.recording import record
-    from nbtrt.storage.cache import clear_cache
-
-__version__ = "0.1.0"
 
 __all__ = [
     "NbtrtError",
@@ -42,11 +41,11 @@ __all__ = [
 
 # Imported on first use, so that loading the extension does not wait for torch.
 _HOMES = {
-    "Report": "report",
+    "Report": "core.report",
     "TRTModule": "module",
     "analyze": "api",
-    "benchmark": "benchmarking",
-    "clear_cache": "storage.cache",
+    "benchmark": "benchmarking.runner",
+    "clear_cache": "core.cache",
     "convert": "api",
     "converter": "rewrites.registry",
     "disable_rewrite": "rewrites.registry",

@@ -10,6 +10,8 @@ _ROOT = Path(__file__).resolve().parent.parent
 
 
 class _SiblingFinder:
+    """Finds `nbtrt.widgets` and `nbtrt.magics` at the top of the checkout."""
+
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name in ("nbtrt.widgets", "nbtrt.magics"):

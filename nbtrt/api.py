@@ -10,20 +10,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrt.calls import Call, signature_of
+from nbtrt.backend.build_context import Progress
 from nbtrt.capture.snapshot import nesting_encoders, snapshot
-from nbtrt.conversion import NOTHING_CONVERTED, run_conversion
-from nbtrt.errors import OptionError
-from nbtrt.job import Progress
+from nbtrt.core.calls import Call, signature_of
+from nbtrt.core.errors import OptionError
+from nbtrt.core.report import Report
+from nbtrt.core.settings import Settings, settings_from
+from nbtrt.core.torch_private import unwrapped
+from nbtrt.ir.selection import as_names
 from nbtrt.module import TRTModule
-from nbtrt.onnx_file.source import open_onnx
-from nbtrt.report import Report
-from nbtrt.selection import as_names
-from nbtrt.settings import Settings, settings_from
+from nbtrt.pipeline.conversion import run_conversion
+from nbtrt.pipeline.examples import calibration_calls, private_call, same_form
+from nbtrt.pipeline.module_source import NOTHING_CONVERTED, ModuleSource
+from nbtrt.pipeline.onnx_file.source import open_onnx
+from nbtrt.pipeline.source import ModelSource
 from nbtrt.shapes.recording import Recording, latest_recording
-from nbtrt.source import Source, calibration_calls, private_call, same_form
 from nbtrt.storage import archive
-from nbtrt.torch_private import unwrapped
 
 Model = nn.Module | str | os.PathLike[str]
 
@@ -101,13 +103,13 @@ def convert_calls(
 
 def prepare(
     module: Model, calls: Sequence[tuple[Any, Any]], options: dict[str, Any]
-) -> tuple[Source, Any, Settings]:
+) -> tuple[ModelSource, Any, Settings]:
     options = dict(options)
     shapes, calibration = options.pop("shapes", None), options.pop("calibration", None)
     settings = settings_from(options)
     with torch.inference_mode(False):
         if isinstance(module, str | os.PathLike):
-            source: Source = open_onnx(module, *calls[0], shapes)
+            source: ModelSource = open_onnx(module, *calls[0], shapes)
         else:
             source, settings = _source_of(module, calls), as_names(settings, _checked(module))
         source.seen = shapes if isinstance(shapes, Recording) else latest_recording(module)
@@ -138,13 +140,13 @@ def _checked(module: Any) -> nn.Module:
     return unwrapped(module)
 
 
-def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> Source:
+def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> ModelSource:
     module = _checked(module)
     signature = signature_of(module.forward)
     distinct = {id(call): call for call in calls}  # a loop's calls of one shape share an entry
     copies = {key: private_call(Call.of(signature, *call)) for key, call in distinct.items()}
     copies = {key: same_form(copies[id(calls[0])], call) for key, call in copies.items()}
-    source = Source(snapshot(module), [copies[id(call)] for call in calls])
+    source = ModuleSource(snapshot(module), [copies[id(call)] for call in calls])
     inputs = list(source.example.tensors.values())
     if nesting_encoders(module) and (
         len(inputs) > 1 or not all(x.is_floating_point() for x in inputs)

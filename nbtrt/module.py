@@ -13,21 +13,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrt.conversion import check_shapes, run_conversion
-from nbtrt.errors import ExecutionError, MachineError, OptionError, first_line
-from nbtrt.job import Progress
-from nbtrt.onnx_file.source import OnnxSource
-from nbtrt.report import Report
-from nbtrt.report_text import engines_text, percent, precision_text
-from nbtrt.runtime.converted import Converted
-from nbtrt.runtime.engine import Engine
+from nbtrt.backend.build_context import Progress
+from nbtrt.backend.engine import Engine
+from nbtrt.core.errors import ExecutionError, MachineError, OptionError, first_line
+from nbtrt.core.formatting import percent
+from nbtrt.core.report import Report, engines_text, precision_text
+from nbtrt.core.report_rows import LayerError
+from nbtrt.core.settings import Settings, settings_from
+from nbtrt.pipeline.conversion import check_shapes, run_conversion
+from nbtrt.pipeline.examples import calibration_calls
+from nbtrt.pipeline.source import ModelSource
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.runtime.dispatcher import Dispatcher
 from nbtrt.runtime.moving import moved_to
-from nbtrt.runtime.stitched import Stitched
-from nbtrt.selection import as_names
-from nbtrt.settings import Settings, settings_from
-from nbtrt.source import Source, calibration_calls
 from nbtrt.storage import archive, deployment
-from nbtrt.verify.profile import LayerError, error_by_module
 
 _STATE_KEY = "archive"
 _alive: weakref.WeakSet[TRTModule] = weakref.WeakSet()
@@ -40,23 +39,25 @@ class TRTModule(nn.Module):
     carry no gradient. `TRTModule()` is an empty one, for `load_state_dict`.
     """
 
-    def __init__(self, _converted: Converted | None = None) -> None:
+    def __init__(self, _converted: CompiledModel | None = None) -> None:
         super().__init__()
         self.training = False
-        self._converted: Converted | None = None
+        self._converted: CompiledModel | None = None
         self._is_closed = False
         if _converted is not None:
             self._adopt(_converted)
 
-    def _adopt(self, converted: Converted) -> None:
-        if not isinstance(converted, Converted):
+    def _adopt(self, converted: CompiledModel) -> None:
+        if not isinstance(converted, CompiledModel):
             raise OptionError("TRTModule() takes no argument. Use nbtrt.convert or nbtrt.load.")
 
+        dispatcher = Dispatcher([converted])
+
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return converted.run(args, kwargs)
+            return dispatcher.run(args, kwargs)
 
         # Libraries read forward's signature to decide what to pass.
-        forward.__signature__ = converted.contract.signature  # type: ignore[attr-defined]
+        forward.__signature__ = converted.guard.signature  # type: ignore[attr-defined]
         vars(self).update(_converted=converted, forward=forward, _is_closed=False)
         _alive.add(self)
 
@@ -111,7 +112,7 @@ class TRTModule(nn.Module):
 
     def error_by_module(self) -> list[LayerError]:
         """The error after each submodule on the example, in running order."""
-        return error_by_module(conversion_of(self), source_of(self))
+        return source_of(self).error_by_module(conversion_of(self))
 
     # --- Files
 
@@ -140,14 +141,14 @@ class TRTModule(nn.Module):
 
     def _restore(self, value: Any) -> None:
         old = self._converted
-        python = old.body.plain_module() if old and isinstance(old.body, Stitched) else None
+        python = old.body.kept_python() if old else None
         data = value.cpu().numpy().tobytes() if isinstance(value, torch.Tensor) else b""
         placement = old.settings if old else Settings()
         self._adopt(archive.read(io.BytesIO(data), placement, python))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
         # Plans and weights never change, so the copy shares them; executors and state are its own.
-        return type(self)(self._converted and self._converted.twin(Engine.twin))
+        return type(self)(self._converted and self._converted.clone(Engine.clone))
 
     def __reduce__(self) -> Any:
         return type(self), (), self.state_dict()
@@ -165,7 +166,7 @@ class TRTModule(nn.Module):
         """What `.to()`, `.cuda()` and `.half()` call, on this module or on a parent."""
         if self._converted is None:
             return self
-        dtypes = [d for d in self._converted.contract.dtypes.values() if d.is_floating_point]
+        dtypes = [d for d in self._converted.guard.dtypes.values() if d.is_floating_point]
         probe = torch.empty(0, dtype=next(iter(dtypes), torch.float32))
         try:
             changed = fn(probe)
@@ -196,7 +197,7 @@ def live_modules() -> list[TRTModule]:
     return list(_alive)
 
 
-def conversion_of(module: TRTModule) -> Converted:
+def conversion_of(module: TRTModule) -> CompiledModel:
     if module._converted is not None:
         return module._converted
     if module._is_closed:
@@ -206,7 +207,7 @@ def conversion_of(module: TRTModule) -> Converted:
     )
 
 
-def source_of(module: TRTModule) -> Source:
+def source_of(module: TRTModule) -> ModelSource:
     source = conversion_of(module).source
     if source is None:
         raise OptionError(
@@ -220,10 +221,8 @@ def rebuild(
     module: TRTModule, options: dict[str, Any], progress: Progress | None = None
 ) -> TRTModule:
     converted, source, options = conversion_of(module), source_of(module), dict(options)
-    shapes = options.pop("shapes", converted.contract.space.specs())
+    shapes = options.pop("shapes", converted.guard.space.specs())
     if (data := options.pop("calibration", None)) is not None:
         source = replace(source, calibration=calibration_calls(source.calls[0], data))
     settings = settings_from({"resize_example": True, **options}, converted.settings)
-    if not isinstance(source, OnnxSource):
-        settings = as_names(settings, source.module)
-    return TRTModule(run_conversion(source, shapes, settings, progress))
+    return TRTModule(run_conversion(source, shapes, source.with_names(settings), progress))

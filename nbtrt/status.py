@@ -10,18 +10,21 @@ from typing import Any
 
 import torch
 
-import nbtrt
-from nbtrt.build.machine import Machine, this_machine
-from nbtrt.build.preflight import choose_target
-from nbtrt.errors import NbtrtError
+from nbtrt.backend.machine import Machine, this_machine
+from nbtrt.backend.preflight import choose_target
+from nbtrt.core.cache import Cache
+from nbtrt.core.errors import NbtrtError
+from nbtrt.core.formatting import byte_size
+from nbtrt.core.settings import Settings
+from nbtrt.core.version import __version__
 from nbtrt.module import live_modules
-from nbtrt.report_text import byte_size
-from nbtrt.settings import Settings
-from nbtrt.storage.cache import Cache
+from nbtrt.precision.recipe import recipe_for
 
 
 @dataclass(frozen=True)
 class Status:
+    """What `%trtinfo` shows."""
+
     facts: list[tuple[str, str]]
     problem: str | None  # what stops a conversion here, and its cure
 
@@ -33,7 +36,7 @@ def status(settings: Settings, names: Mapping[str, Any], machine: Machine | None
     flavours = [f"{name} {found.version}" for name, found in machine.tensorrt.items()]
     build = f"CUDA {machine.torch_cuda}" if machine.torch_cuda else "CPU only"
     facts = [
-        ("nbtrt", nbtrt.__version__),
+        ("nbtrt", __version__),
         ("torch", f"{torch.__version__} ({build})"),
         ("TensorRT", ", ".join(flavours) or "not installed"),
         ("ONNX Runtime", _version("onnxruntime", "onnxruntime-gpu")),
@@ -47,7 +50,7 @@ def status(settings: Settings, names: Mapping[str, Any], machine: Machine | None
             Settings(runtime=settings.runtime, flavour=settings.flavour, device=settings.device),
         )
         facts += [("builds with", target.builder), ("runs in", target.executor)]
-        choose_target(machine, settings, {torch.float32})
+        choose_target(machine, settings, {recipe_for(settings.precision).dtype})
     except NbtrtError as error:
         problem = str(error)
     gc.collect()  # so that a deleted module is not listed

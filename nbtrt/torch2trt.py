@@ -13,10 +13,10 @@ from torch import nn
 
 from nbtrt import api
 from nbtrt import module as nbtrt_module
-from nbtrt.conversion import check_shapes, run_conversion, space_for
-from nbtrt.errors import OptionError, did_you_mean
+from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.structure import map_tensors, tensors_in
+from nbtrt.pipeline.conversion import check_shapes, run_conversion, space_for
 from nbtrt.shapes.spec import AxisSpec, parse_spec
-from nbtrt.structure import map_tensors, tensors_in
 from nbtrt.verify.allowed import NarrowerRange
 
 __all__ = ["ListDataset", "TRTModule", "TensorBatchDataset", "tensorrt_converter", "torch2trt"]
@@ -45,6 +45,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 @dataclass(frozen=True)
 class _Plan:
+    """A plan, with the method of TensorRT's engine that torch2trt's users call."""
+
     data: bytes
 
     def serialize(self) -> bytes:
@@ -52,6 +54,8 @@ class _Plan:
 
 
 class TRTModule(nbtrt_module.TRTModule):
+    """nbtrt's module, under the attribute names that torch2trt's has."""
+
     @property
     def engine(self) -> _Plan:
         """For `module.engine.serialize()`."""

@@ -17,9 +17,12 @@ from pathlib import Path
 
 import tensorrt_rtx
 
-SOURCES = ("build/worker.py", "build/flavours.py", "runtime/gpu.py", "runtime/cuda_graphs.py")
+SOURCES = [
+    f"backend/{name}.py"
+    for name in ("worker", "flavours", "execution_context", "gpu", "cuda_graphs")
+]
 # These functions return before they reach a name of RTX's when the flavour is classic.
-RTX_ONLY = ("set_targets", "new_context", "save_kernels")
+RTX_ONLY = ("set_targets", "_new_rtx_context", "save_kernels")
 NOT_THEIRS = ("itemsize",)  # torch's dtype has one too
 ALSO = {
     "create_execution_context",

@@ -38,7 +38,7 @@ CAUSAL = {
         @ v
     ),
     "added": lambda _, q, k, v, keys: (
-        (scores(q, k) + bias(lower(q), q.dtype, -1e4)).softmax(-1) @ v
+        (scores(q, k) + bias(lower(q), q.dtype, torch.finfo(q.dtype).min)).softmax(-1) @ v
     ),
 }
 OTHERS = {
@@ -54,6 +54,9 @@ OTHERS = {
     "lowest_float": lambda _, q, k, v, keys: (
         (scores(q, k) + bias(keys, q.dtype, torch.finfo(q.dtype).min)).softmax(-1) @ v
     ),
+    "buffer_end": lambda layer, q, k, v, keys: sdpa(
+        q, k, v, layer.lower[:, :, -q.shape[2] :, -q.shape[2] :] > 0
+    ),
     "two_fills": lambda _, q, k, v, keys: (
         scores(q, k).masked_fill(~lower(q), -torch.inf).masked_fill(~keys, -1e4).softmax(-1) @ v
     ),
@@ -65,7 +68,7 @@ class Attention(nn.Module):
         super().__init__()
         self.attend, self.heads = (CAUSAL | OTHERS)[form], heads
         self.q, self.k, self.v, self.out = (nn.Linear(*[heads * size] * 2) for _ in range(4))
-        if form == "buffer":
+        if form.startswith("buffer"):
             self.register_buffer("lower", torch.ones(1, 1, longest, longest).tril())
         self.eval()
 

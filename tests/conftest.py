@@ -5,10 +5,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from nbtrt.build import builder
-from nbtrt.build.machine import this_machine
-from nbtrt.build.preflight import choose_target
-from nbtrt.settings import Settings
+from nbtrt.backend import builder
+from nbtrt.backend.machine import this_machine
+from nbtrt.backend.preflight import choose_target
+from nbtrt.core.settings import Settings
 
 settings.register_profile(
     "seeded",

@@ -6,7 +6,12 @@ import torch
 from torch import nn
 
 import nbtrt
-from nbtrt.structure import tensors_in
+from nbtrt.core.settings import CHOICES
+from nbtrt.core.structure import tensors_in
+from nbtrt.precision.recipe import recipe_for
+from nbtrt.verify.tolerance import TF32
+
+DEFAULTS = {name: recipe_for(name).tolerance for name in CHOICES["precision"]} | {"tf32": TF32}
 
 
 class Function(nn.Module):

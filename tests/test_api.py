@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import nbtrt
-from nbtrt.flags import CONVERT_FLAGS
-from nbtrt.settings import Settings
+from nbtrt.core.flags import CONVERT_FLAGS
+from nbtrt.core.settings import Settings
 from tests.helpers import Function, Pair, Sandwich, assert_same, twist
 
 Point = collections.namedtuple("Point", "x y")

@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch import nn
 
+from nbtrt.core.structure import tensors_in
 from nbtrt.shapes.samples import resized_tensor
-from nbtrt.structure import tensors_in
 from tests.photographs import crops
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

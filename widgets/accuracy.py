@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import ipywidgets as w
 
-from nbtrt.settings import CHOICES
-from nbtrt.verify.profile import LayerError
+from nbtrt.core.report_rows import LayerError
+from nbtrt.core.settings import CHOICES
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html
 from nbtrt.widgets.panel import Panel, row
@@ -27,6 +27,8 @@ def divergence_text(errors: Sequence[LayerError]) -> str:
 
 
 class AccuracyView:
+    """The dashboard's tab of errors."""
+
     def __init__(self, panel: Panel, bench: Workbench, on_edit: Callable[[], None]) -> None:
         self._panel, self._bench, self._on_edit = panel, bench, on_edit
         self._progress = ProgressBar()

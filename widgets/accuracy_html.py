@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from nbtrt.report import OutputError, Report
-from nbtrt.report_text import format_shapes
+from nbtrt.core.formatting import format_shapes
+from nbtrt.core.report import Report
+from nbtrt.core.report_rows import OutputError
 from nbtrt.widgets import markup
 from nbtrt.widgets.markup import Html, code, div, heading, join, span
 

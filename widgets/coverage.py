@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import ipywidgets as w
 
-from nbtrt.report import STATUSES, OpRow, Report
+from nbtrt.core.report import Report
+from nbtrt.core.report_rows import STATUSES, OpRow
 from nbtrt.widgets import markup, report_html
 from nbtrt.widgets.panel import Panel, row
 
@@ -15,6 +16,8 @@ _PAGE = 6
 
 
 class CoverageView:
+    """The dashboard's tab of ops, modules and segments."""
+
     def __init__(
         self, panel: Panel, on_filter: Callable[[Sequence[OpRow]], None] = lambda rows: None
     ) -> None:

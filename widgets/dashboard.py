@@ -8,9 +8,10 @@ from typing import Any
 
 import ipywidgets as w
 
-from nbtrt.errors import ShapeError
-from nbtrt.report import OpRow, Report, by_op
-from nbtrt.report_text import byte_size, percent, precision_text
+from nbtrt.core.errors import ShapeError
+from nbtrt.core.formatting import byte_size, percent
+from nbtrt.core.report import Report, precision_text
+from nbtrt.core.report_rows import OpRow, by_op
 from nbtrt.widgets import markup, report_html
 from nbtrt.widgets.accuracy import AccuracyView, divergence_text
 from nbtrt.widgets.coverage import CoverageView, TickList, module_names
@@ -25,6 +26,8 @@ VIEWS = ("Coverage", "Shapes", "Latency", "Accuracy")
 
 
 class Dashboard(Panel):
+    """The four tabs around one converted module, and its Rebuild button."""
+
     def __init__(self, bench: Workbench, first_view: str = "Coverage") -> None:
         super().__init__()
         self.bench, self._progress = bench, ProgressBar()

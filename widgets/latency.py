@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ipywidgets as w
 
-from nbtrt.timings import Timings
+from nbtrt.benchmarking.timings import Timings
 from nbtrt.widgets import markup
 from nbtrt.widgets.markup import Html, div
 from nbtrt.widgets.panel import Panel, row
@@ -30,6 +30,8 @@ def timings_html(timings: Timings) -> Html:
 
 
 class LatencyView:
+    """The dashboard's tab that runs and plots a benchmark."""
+
     def __init__(self, panel: Panel, bench: Workbench) -> None:
         self._panel, self._bench, self._progress = panel, bench, ProgressBar()
         self.run = panel.button("Run benchmark", self._measure, button_style="primary")

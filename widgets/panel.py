@@ -13,7 +13,7 @@ import ipywidgets as w
 from IPython import get_ipython
 from IPython.display import display
 
-from nbtrt.errors import NbtrtError
+from nbtrt.core.errors import NbtrtError
 from nbtrt.widgets import markup
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"

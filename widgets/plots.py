@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import NullFormatter
 
-from nbtrt.errors import OptionError, did_you_mean
-from nbtrt.report_text import format_shapes
-from nbtrt.timings import Sweep, Timings, percentile
-from nbtrt.verify.profile import LayerError
+from nbtrt.benchmarking.timings import Sweep, Timings, percentile
+from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.formatting import format_shapes
+from nbtrt.core.report_rows import LayerError
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers; markers differ too.
 _COLOURS = ("#009E73", "#0072B2", "#CC79A7", "#56B4E9", "#E69F00")

@@ -21,6 +21,8 @@ _STAGES = {
 
 
 class ProgressBar:
+    """A bar that shows only while something runs."""
+
     def __init__(self) -> None:
         self._bar, self._label = w.FloatProgress(max=1.0), w.Label()
         self.widget = row(self._bar, self._label, display="none")

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nbtrt.report import STATUSES, OpRow, Report, SegmentRow, by_op
-from nbtrt.report_text import memory_text, percent, plural, precision_text
+from nbtrt.core.formatting import percent, plural
+from nbtrt.core.report import Report, memory_text, precision_text
+from nbtrt.core.report_rows import STATUSES, OpRow, SegmentRow, by_op
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html
 from nbtrt.widgets.markup import Html, code, div, heading, join, span, tag
@@ -206,6 +207,8 @@ def op_table(rows: Iterable[OpRow], report: Report) -> Html:
 
 @dataclass
 class _Branch:
+    """A submodule in the tree, with its count of ops for each status."""
+
     counts: Counter[str] = field(default_factory=Counter)
     children: dict[str, _Branch] = field(default_factory=dict)
 

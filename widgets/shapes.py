@@ -8,13 +8,13 @@ from typing import Any
 
 import ipywidgets as w
 
-from nbtrt.errors import ShapeError
-from nbtrt.shapes.draft import Draft, Entry
+from nbtrt.core.errors import ShapeError
 from nbtrt.shapes.space import Place, resolve
 from nbtrt.shapes.spec import parse_profiles
 from nbtrt.widgets import markup
 from nbtrt.widgets.markup import Html, code, div, span
 from nbtrt.widgets.panel import Panel, row, set_visible
+from nbtrt.widgets.shape_draft import Draft, Entry
 from nbtrt.widgets.workbench import Workbench
 
 _WIDTHS = {
@@ -34,6 +34,8 @@ def _fixed_width(field: str) -> dict[str, str]:
 
 
 class AxisRow:
+    """The fields of one axis in the shape editor."""
+
     def __init__(
         self, panel: Panel, place: Place, on_edit: Callable[[Place, str, Any], None]
     ) -> None:
@@ -70,6 +72,8 @@ class AxisRow:
 
 
 class ShapeEditor:
+    """The dashboard's tab of ranges and profiles."""
+
     def __init__(self, panel: Panel, bench: Workbench, on_edit: Callable[[], None]) -> None:
         self._panel, self._bench, self._on_edit = panel, bench, on_edit
         self._draft, self._number = Draft(bench.space, bench.example), 0

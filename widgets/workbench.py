@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nbtrt.benchmarking import benchmark
-from nbtrt.errors import OptionError
-from nbtrt.flags import format_flags
+from nbtrt.benchmarking.runner import benchmark
+from nbtrt.benchmarking.timings import Timings
+from nbtrt.core.errors import OptionError
+from nbtrt.core.flags import format_flags
+from nbtrt.core.report import Report
+from nbtrt.core.report_rows import LayerError
+from nbtrt.core.settings import Settings
 from nbtrt.module import TRTModule, conversion_of, rebuild
-from nbtrt.report import Report
-from nbtrt.settings import Settings
 from nbtrt.shapes.space import resolve
 from nbtrt.shapes.spec import parse_profiles
-from nbtrt.timings import Timings
-from nbtrt.verify.profile import LayerError
 
 _BUILDS_KEPT = 20
 # Flags of the cell that made a module, such as `--calibration $loader`, which no setting records.
@@ -48,7 +48,7 @@ class Workbench:
         self.report, self.settings, self.space = (
             converted.report,
             converted.settings,
-            converted.contract.space,
+            converted.guard.space,
         )
         first = self.space.shapes_at(
             {name: span.opt for name, span in self.space.profiles[0].items()}

@@ -1,1 +1,4 @@
-"""A module and an example call become a graph."""
+"""A module and an example call in; a `Graph` out, whose ops know their module and source line.
+
+The graph comes with the conditions on sizes that the trace assumed.
+"""

@@ -11,16 +11,26 @@ from typing import Any
 
 import torch
 
-from nbtrt.attention_ops import CAUSAL, EVERYTHING
 from nbtrt.capture.folding import drop_unused
-from nbtrt.capture.masks import HIDING_BIAS, Limits, Masks, kind_of
-from nbtrt.graph import Graph, Op, RunDevice, TensorType, Value, transform
+from nbtrt.capture.masks import Limits, Masks, hides, kind_of
+from nbtrt.ir.attention_ops import CAUSAL, EVERYTHING
+from nbtrt.ir.graph import Graph, Op, RunDevice, TensorType, Value, transform
+from nbtrt.ir.provenance import op_name_at
 from nbtrt.shapes.ranges import Profile, holds
 from nbtrt.shapes.sizes import Size
 
 aten, ours = torch.ops.aten, torch.ops.nbtrt
 _SDPA = "scaled_dot_product_attention"
-_APPLYING_MASKS = {_SDPA, "add", "where", "masked_fill", "__and__", "bitwise_and", "logical_and"}
+_APPLYING_MASKS = {
+    _SDPA,
+    "add",
+    "where",
+    "masked_fill",
+    "__and__",
+    "bitwise_and",
+    "logical_and",
+    "slice",
+}
 _SMALL_MASK = 64 * 64
 
 
@@ -52,7 +62,8 @@ class _Restater:
         self.graph = replace(graph, types=dict(graph.types))
         self._profiles, self._is_chosen = profiles, is_chosen
         self._masks = Masks(graph, profiles)
-        self._numbers = itertools.count(max(int(op.name[2:]) for op in graph.ops) + 1)
+        taken = {op.name for op in graph.ops} | {name.partition(":")[0] for name in graph.types}
+        self._names = (name for name in map(op_name_at, itertools.count()) if name not in taken)
         self._readers: dict[str, int] = defaultdict(int, dict.fromkeys(graph.needed_at_end, 1))
         for name in (name for op in graph.ops for name in op.inputs):
             self._readers[name] += 1
@@ -73,7 +84,7 @@ class _Restater:
         return self.graph.types[value.name].shape
 
     def _add(self, beside: Op, target: Any, args: Any, kind: TensorType) -> Value:
-        name = f"op{next(self._numbers)}"
+        name = next(self._names)
         self._added.append(Op(name, target, args, {}, (f"{name}:0",), beside.site))
         self.graph.types[f"{name}:0"] = kind
         return Value(f"{name}:0")
@@ -193,7 +204,7 @@ class _Restater:
         """The scores, if all that the op does to them is to hide later keys."""
         kind = kind_of(op)
         if kind == "add" and not op.kwargs and len(op.inputs) == 2:
-            (scores, mask), fill = op.args, HIDING_BIAS
+            (scores, mask), fill = op.args, -math.inf
         elif kind == "masked_fill":
             scores, mask, fill = op.args
         elif kind == "where":
@@ -204,7 +215,9 @@ class _Restater:
             band = self._masks.band(fill.name)
             fill = max(band.inside, band.outside) if band else 0
         is_bias = self.graph.types[mask.name].dtype.is_floating_point
-        if not isinstance(scores, Value) or isinstance(fill, Size) or fill > HIDING_BIAS:
+        if not isinstance(scores, Value) or isinstance(fill, Size):
+            return None
+        if not hides(fill, self.graph.types[scores.name].dtype):
             return None
         same_shape = self._shape(scores) == self.graph.types[op.results[0]].shape
         limits = self._masks.visible_band(mask.name, true_hides=kind == "masked_fill")

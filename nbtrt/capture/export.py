@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from nbtrt import torch_private
-from nbtrt.calls import Call
 from nbtrt.capture import recurrent
 from nbtrt.capture.folding import fold_constants
 from nbtrt.capture.in_place import functional
@@ -23,10 +21,12 @@ from nbtrt.capture.lines import current_line, line_of
 from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
 from nbtrt.capture.shape_rules import area_resize_by_planes, general_shape_rules
 from nbtrt.capture.snapshot import run_model, scratch_copy
-from nbtrt.errors import CaptureError, first_line
-from nbtrt.graph import Graph, Line, Site
+from nbtrt.core import torch_private
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import CaptureError, first_line
+from nbtrt.core.structure import TreeSpec, flatten
+from nbtrt.ir.graph import Graph, Line, OpOrigin
 from nbtrt.shapes.space import ShapeSpace
-from nbtrt.structure import Layout, flatten
 
 _MAY_HIDE_TENSORS = (types.FunctionType, types.GeneratorType, functools.partial, set, deque)
 
@@ -90,13 +90,14 @@ def _run_traced(
 
 
 def capture(
-    module: nn.Module, call: Call, space: ShapeSpace, keep: Callable[[Site], bool]
-) -> tuple[Graph, Layout]:
+    module: nn.Module, call: Call, space: ShapeSpace, keep: Callable[[OpOrigin], bool]
+) -> tuple[Graph, TreeSpec]:
     """The module's graph and the layout of its result. `keep` names ops not to precompute.
 
     The trace is told which axes vary but not how far, so it serves any ranges; what it assumes is
     recorded in `Graph.conditions`.
     """
+    torch_private.check_torch()
     trace = Trace()
     dynamic = tuple(
         {index: torch.export.Dim.AUTO for index, axis in enumerate(axes) if isinstance(axis, str)}

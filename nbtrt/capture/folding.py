@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import torch
 
-from nbtrt.graph import Graph, Op, Site
-from nbtrt.runtime.interpreter import run_op
+from nbtrt.ir.graph import Graph, Op, OpOrigin
+from nbtrt.ir.interpreter import run_op
 
 # A result may be this many elements larger than what it is made from.
 _ALLOWED_GROWTH = 2**20
 
 
-def fold_constants(graph: Graph, keep: Callable[[Site], bool]) -> None:
+def fold_constants(graph: Graph, keep: Callable[[OpOrigin], bool]) -> None:
     drop_unused(graph)
     known = {name: x for name, x in graph.constants.items() if name not in graph.updates}
     remaining = []

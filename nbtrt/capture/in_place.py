@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from nbtrt import torch_private
-from nbtrt.graph import walk
+from nbtrt.core import torch_private
+from nbtrt.ir.graph import walk
 
 _LOOK_ALIKE = {torch.ops.aten.detach_.default: torch.ops.aten.detach.default}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbtrt import torch_private
+from nbtrt.core import torch_private
 
 _ALONG_DIM = ("gather", "scatter", "index_select", "index_add", "index_copy", "index_reduce")
 
@@ -37,6 +37,8 @@ def _limits(op: Any, args: Any) -> Iterator[tuple[Any, int, int]]:
 
 
 class IndexChecks(torch_private.TorchDispatchMode):
+    """Raises on an index out of range, before a GPU kernel could assert on it."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for index, low, size in _limits(func, args) if func.namespace == "aten" else ():
             if index.numel() and not low <= int(index.min()) <= int(index.max()) < size:

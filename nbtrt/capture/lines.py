@@ -16,20 +16,21 @@ from typing import Any
 
 import torch
 
-from nbtrt.graph import Line
+from nbtrt.capture.snapshot import run_model
+from nbtrt.ir.graph import Line
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules", "")
 _NBTRT = str(Path(__file__).parent.parent) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 # The frame that hands control to the user's module; what lies above it is not the model.
-ENTRY = "run_model"
+_ENTRY = run_model.__code__
 
 
 def current_line() -> Line:
     frames = []
     for frame, number in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == ENTRY:
+        if frame.f_code is _ENTRY:
             break
         frames.append((frame.f_code.co_filename, number))
     return _best(frames)
@@ -38,7 +39,7 @@ def current_line() -> Line:
 def line_of(error: BaseException) -> Line:
     frames: list[tuple[str, int]] = []
     for frame, number in traceback.walk_tb(error.__traceback__):
-        if frame.f_code.co_name == ENTRY:
+        if frame.f_code is _ENTRY:
             frames.clear()
         frames.append((frame.f_code.co_filename, number))
     return _best(reversed(frames))
@@ -76,6 +77,6 @@ def users_traceback(error: BaseException) -> TracebackType | None:
     """The traceback from where the user's model was entered; all of it if it was not."""
     found = at = error.__traceback__
     while at is not None:
-        found = at.tb_next if at.tb_frame.f_code.co_name == ENTRY else found
+        found = at.tb_next if at.tb_frame.f_code is _ENTRY else found
         at = at.tb_next
     return found

@@ -12,16 +12,14 @@ from dataclasses import dataclass
 
 import torch
 
-from nbtrt import attention_ops
-from nbtrt.graph import Graph, Op, Value
-from nbtrt.runtime.interpreter import last_uses, run_op
+from nbtrt.ir import attention_ops
+from nbtrt.ir.graph import Graph, Op, Value
+from nbtrt.ir.interpreter import last_uses, run_op
 from nbtrt.shapes.ranges import Profile, corner
 from nbtrt.shapes.sizes import Size, symbols_in
 
 Limits = tuple[int | None, int | None]  # a band's `before` and `after`
 
-# A score with this added has no weight left after the softmax.
-HIDING_BIAS = -1e4
 _LARGEST_BYTES = 2**28
 _CPU = torch.device("cpu")
 _COPIES = {"to", "_to_copy", "type_as", "contiguous", "clone"}
@@ -47,6 +45,11 @@ _REARRANGING |= {"embedding", "index", "index_select", "reshape", "slice", "repe
 def kind_of(op: Op | None) -> str:
     is_aten = op is not None and op.target.namespace == "aten"
     return op.target.overloadpacket.__name__ if op and is_aten else ""
+
+
+def hides(bias: float, dtype: torch.dtype) -> bool:
+    """Whether it acts as -inf. Real scores can make up for a mere -1e4."""
+    return dtype.is_floating_point and bias <= max(-1e9, torch.finfo(dtype).min)
 
 
 @dataclass(frozen=True)
@@ -128,8 +131,11 @@ class Masks:
             return None
         if self._graph.types[name].dtype is torch.bool:
             return band.limits if band.inside != true_hides else None
-        hides = band.outside <= HIDING_BIAS or band.limits == attention_ops.EVERYTHING
-        return band.limits if band.inside == 0 and hides else None
+        is_mask = (
+            hides(band.outside, self._graph.types[name].dtype)
+            or band.limits == attention_ops.EVERYTHING
+        )
+        return band.limits if band.inside == 0 and is_mask else None
 
     def unbroadcast(self, name: str) -> str:
         """The value before it was copied or expanded."""

@@ -13,25 +13,26 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from nbtrt import limits, torch_private
 from nbtrt.capture import recurrent
-from nbtrt.errors import CaptureError
-from nbtrt.graph import (
+from nbtrt.core import limits, torch_private
+from nbtrt.core.errors import CaptureError
+from nbtrt.core.structure import LEAF, TreeSpec
+from nbtrt.ir.graph import (
     Condition,
     Graph,
     Line,
     Op,
+    OpOrigin,
     RunDevice,
-    Site,
     TensorType,
     Value,
     transform,
     walk,
 )
+from nbtrt.ir.provenance import op_name_at
 from nbtrt.shapes.ranges import Range
 from nbtrt.shapes.sizes import Size, from_sympy, symbol, symbols_in
 from nbtrt.shapes.space import ShapeSpace
-from nbtrt.structure import LEAF, Layout
 
 aten = torch.ops.aten
 LINE_KEY = "nbtrt_line"
@@ -55,7 +56,7 @@ class Trace:
     symbols: dict[str, str] = field(default_factory=dict)  # torch's names to ours
     shape_env: Any = None
     leaves: list[Any] = field(default_factory=list)
-    layout: Layout = LEAF
+    layout: TreeSpec = LEAF
     replaced_buffers: list[str] = field(default_factory=list)
 
     @staticmethod
@@ -67,7 +68,7 @@ def op_name(target: Any) -> str:
     return str(getattr(target, "overloadpacket", target))
 
 
-def read_sites(program: ExportedProgram, trace: Trace) -> dict[str, Site]:
+def read_sites(program: ExportedProgram, trace: Trace) -> dict[str, OpOrigin]:
     """Where each op came from, by node name, before any pass replaces it."""
     nodes = program.graph.nodes
     return {
@@ -75,7 +76,7 @@ def read_sites(program: ExportedProgram, trace: Trace) -> dict[str, Site]:
     }
 
 
-def _site(node: Node, trace: Trace) -> Site:
+def _site(node: Node, trace: Trace) -> OpOrigin:
     index = node.meta.get("custom", {}).get(LINE_KEY)
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     inside = [path for path in paths if path.split(".")[0] == "model"]
@@ -84,11 +85,11 @@ def _site(node: Node, trace: Trace) -> Site:
     name = f"aten.{node.args[0]}" if is_recurrent else op_name(node.target)
     # A slice of a Sequential shows in the path.
     module = re.sub(r"\.slice\([^)]*\)(\._modules)?", "", module)
-    return Site(name, module, Line() if index is None else trace.lines[index])
+    return OpOrigin(name, module, Line() if index is None else trace.lines[index])
 
 
 def read_graph(
-    program: ExportedProgram, sites: dict[str, Site], trace: Trace, space: ShapeSpace
+    program: ExportedProgram, sites: dict[str, OpOrigin], trace: Trace, space: ShapeSpace
 ) -> Graph:
     reader = _Reader(sites, trace, space)
     reader.read_inputs(program)
@@ -102,7 +103,9 @@ def read_graph(
 
 
 class _Reader:
-    def __init__(self, sites: dict[str, Site], trace: Trace, space: ShapeSpace) -> None:
+    """Turns the nodes of an exported program into ops, one by one."""
+
+    def __init__(self, sites: dict[str, OpOrigin], trace: Trace, space: ShapeSpace) -> None:
         self.graph = Graph([], [], [], {}, {})
         self._sites, self._trace, self._space = sites, trace, space
         self._sizes = {theirs: symbol(ours) for theirs, ours in trace.symbols.items()}
@@ -171,9 +174,9 @@ class _Reader:
             self.graph.conditions.append(Condition(args[0], self._site_of(node).line))
         else:
             test = (args[0], f"the model needs {args[0]}")
-            self.graph.ops.append(Op(f"op{len(self.graph.ops)}", node.target, test, {}, ()))
+            self.graph.ops.append(Op(op_name_at(len(self.graph.ops)), node.target, test, {}, ()))
 
-    def _site_of(self, node: Node) -> Site:
+    def _site_of(self, node: Node) -> OpOrigin:
         is_original = node.name in self._sites and not node.meta.get("from_node")
         names = [node.name] if is_original else [s.name for s in node.meta.get("from_node", ())]
         found = next((self._sites[name] for name in names if name in self._sites), None)
@@ -189,7 +192,7 @@ class _Reader:
         if named.get("running_mean") and (named.get("training") or named.get("use_input_stats")):
             # Their schemas hide the write, so no pass would keep it.
             raise CaptureError(f"{site.op} updates running statistics at {site.line}")
-        name = f"op{len(self.graph.ops)}"
+        name = op_name_at(len(self.graph.ops))
         results = list(walk(node.meta.get("val")))
         read = [
             self._declare(f"{name}:{i}", x) if isinstance(x, torch.Tensor) else self._size(x)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from nbtrt import torch_private
+from nbtrt.core import torch_private
 from nbtrt.rewrites.pooling import Sliding
 from nbtrt.rewrites.tools import per_axis
 

@@ -15,14 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrt.calls import Call
-from nbtrt.errors import OptionError
-
-_TORCHS_OWN = frozenset([*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"])
-
-
-def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    return {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import OptionError
+from nbtrt.core.torch_private import forget_compiled_call
 
 
 def is_helper(value: Any) -> bool:
@@ -110,8 +105,7 @@ class _Copier:
         if isinstance(value, nn.Module):
             made = self._copies[id(value)] = object.__new__(type(value))
             vars(made).update({name: self.copy(held) for name, held in vars(value).items()})
-            # Module.compile() stores a callable that is bound to the original.
-            vars(made).pop("_compiled_call_impl", None)
+            forget_compiled_call(made)
             return made
         if is_helper(value):
             helper = self._copies[id(value)] = copy.copy(value)
@@ -151,7 +145,7 @@ class _Copier:
 
 
 def run_model(model: Callable[..., Any], call: Call) -> Any:
-    """The one place that calls the user's code; `lines.ENTRY` names it."""
+    """The one place that calls the user's code, so that a traceback shows where it starts."""
     return model(*call.args, **call.kwargs)
 
 

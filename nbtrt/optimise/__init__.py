@@ -7,8 +7,8 @@ insides for a diagnosis keeps them. docs/engines.md gives what each pass gains.
 
 from __future__ import annotations
 
-from nbtrt.onnx_edit import Edit
-from nbtrt.onnx_graph import OnnxGraph
+from nbtrt.ir.onnx_edit import Edit
+from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.optimise import attention, batch_norm, copies, projections, tied_weights
 
 
@@ -23,6 +23,7 @@ def tuned(graph: OnnxGraph, for_rtx: bool) -> OnnxGraph:
     """`for_rtx` adds the passes whose effect on classic TensorRT has not been measured."""
     if graph.has("MatMul"):
         edit = Edit(graph)
+        attention.note_what_fuses(edit)
         attention.add_early_masks(edit)
         attention.accumulate_in_float32(edit)
         if for_rtx:

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
-from nbtrt.onnx_edit import Edit, Node, Value, dtype_of, is_kind, made_by
-from nbtrt.onnx_graph import LOW, ONNX_TYPES
+from nbtrt.ir.onnx_edit import Edit, Node, Value, dtype_of, is_kind, made_by, readers
+from nbtrt.ir.onnx_graph import LOW, ONNX_TYPES
 
 _BETWEEN = ("Add", "Sub", "Mul", "Div", "Where", "Max", "Clip", "Cast", "Reshape", "Flatten")
+_AFTER = ("Cast", "Reshape", "Where", "Mul", "QuantizeLinear", "DequantizeLinear")
 _LONGEST_PATH = 16
+_FUSED_HEAD_SIZES = range(12, 257)
+_FUSABLE = "fusable"  # a key of a node's metadata
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,36 @@ class Scores:
     steps: tuple[Node, ...]  # from the product to the softmax: scaling and masks
     softmax: Node
 
+    @property
+    def is_fusable(self) -> bool | None:
+        """Whether TensorRT has a kernel for these heads; None where their shape is not known."""
+        return {"yes": True, "no": False}.get(self.product.metadata_props.get(_FUSABLE, ""))
+
 
 def find_scores(edit: Edit) -> list[Scores]:
-    paths = ((node, _path_from_product(edit, node.inputs[0])) for node in edit.nodes("Softmax"))
+    softmaxes = (node for node in edit.nodes("Softmax") if _weighs_values(node.outputs[0]))
+    paths = ((node, _path_from_product(edit, node.inputs[0])) for node in softmaxes)
     return [Scores(path[0], tuple(path[1:]), softmax) for softmax, path in paths if path]
+
+
+def _weighs_values(weights: Value, steps: int = 6) -> bool:
+    return any(
+        is_kind(node, "MatMul", "Einsum")
+        or (steps and is_kind(node, *_AFTER) and _weighs_values(node.outputs[0], steps - 1))
+        for node in readers(weights)
+    )
+
+
+def note_what_fuses(edit: Edit) -> None:
+    """For later readers of the graph, which no longer has the shapes."""
+    for scores in find_scores(edit):
+        query = scores.product.inputs[0]
+        while query and not query.shape and (step := made_by(query, "Mul", "Cast")):
+            query = step.inputs[0]
+        if query and query.shape and is_kind(scores.product, "MatMul"):
+            *heads, _, size = query.shape if len(query.shape) > 1 else (1, 1)
+            has_kernel = size in _FUSED_HEAD_SIZES and any(count != 1 for count in heads[-1:])
+            scores.product.metadata_props[_FUSABLE] = "yes" if has_kernel else "no"
 
 
 def _path_from_product(edit: Edit, scores: Value | None) -> list[Node]:

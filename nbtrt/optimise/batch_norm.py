@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from nbtrt.onnx_edit import Edit, Node, attribute, is_kind, made_by, only_reader
+from nbtrt.ir.onnx_edit import Edit, Node, attribute, is_kind, made_by, only_reader
+from nbtrt.ir.provenance import joined_name
 
 FOLDED = "folded"  # a key of a node's metadata
 
@@ -22,6 +23,10 @@ def _fold_into(edit: Edit, layer: Node, norm: Node) -> None:
     tensors = [x for x in map(edit.tensor, given) if x is not None]
     if len(tensors) < len(given) or attribute(layer, "beta", 1.0) != 1:
         return
+    if any(
+        x.numel() != tensors[0].numel() or x.shape[-1] != x.numel() for x in tensors[5:] if x.dim()
+    ):
+        return  # Gemm's bias may differ from row to row
     gain, shift, mean, variance = (x.double() for x in tensors[:4])
     weight, bias = tensors[4], tensors[5].double() if len(tensors) > 5 else 0
     factor = gain / (variance + attribute(norm, "epsilon", 1e-5)).sqrt()
@@ -34,7 +39,7 @@ def _fold_into(edit: Edit, layer: Node, norm: Node) -> None:
     layer.replace_input_with(1, edit.constant(f"{name}/folded", scaled))
     layer.replace_input_with(2, edit.constant(f"{name}/folded_bias", shifted))
     layer.metadata_props[FOLDED] = "BatchNormalization"
-    layer.name = f"{layer.name}+{norm.name}"
+    layer.name = joined_name([layer.name, norm.name])
     edit.replace(norm.outputs[0], layer.outputs[0])
     edit.graph.remove(norm, safe=True)
 

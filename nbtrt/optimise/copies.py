@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbtrt.onnx_edit import Edit, Node, attribute, is_kind, made_by
+from nbtrt.ir.onnx_edit import Edit, Node, attribute, is_kind, made_by
 
 
 def drop(edit: Edit) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from nbtrt.onnx_edit import (
+from nbtrt.ir.onnx_edit import (
     Edit,
     Node,
     Value,
@@ -25,7 +25,8 @@ from nbtrt.onnx_edit import (
     only_reader,
     readers,
 )
-from nbtrt.onnx_graph import LOW
+from nbtrt.ir.onnx_graph import LOW
+from nbtrt.ir.provenance import joined_name
 
 _BY_HEAD, _BY_PART_AND_HEAD = [0, 2, 1, 3], [2, 0, 3, 1, 4]
 
@@ -42,6 +43,8 @@ class _Heads:
 
 @dataclass(frozen=True)
 class _Linear:
+    """A product with a constant weight, and its bias."""
+
     product: Node
     weight: torch.Tensor  # [in, out]
     bias: torch.Tensor | None
@@ -143,7 +146,7 @@ def _joined(edit: Edit, linears: Sequence[_Linear]) -> Value:
     first = linears[0].product
     rows = torch.cat([linear.weight.T for linear in linears])
     biases = [x.weight.new_zeros(x.weight.shape[1]) if x.bias is None else x.bias for x in linears]
-    first.name = "+".join(linear.product.name or "" for linear in linears)
+    first.name = joined_name(linear.product.name for linear in linears)
     weight = edit.before(first, "Transpose", rows, perm=[1, 0])
     product = edit.before(first, "MatMul", first.inputs[0], weight)
     if all(linear.bias is None for linear in linears):

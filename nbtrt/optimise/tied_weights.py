@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from nbtrt.onnx_edit import Edit, attribute, is_kind, made_by, only_reader
+from nbtrt.ir.onnx_edit import Edit, attribute, is_kind, made_by, only_reader
 
 _TILE = 8
 

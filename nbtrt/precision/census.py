@@ -6,8 +6,9 @@ from collections.abc import Iterable
 
 import torch
 
-from nbtrt.onnx_edit import Edit, Node, dtype_of, is_kind, made_by
-from nbtrt.onnx_graph import OnnxGraph, owners_in
+from nbtrt.ir.onnx_edit import Edit, Node, dtype_of, is_kind, made_by
+from nbtrt.ir.onnx_graph import OnnxGraph
+from nbtrt.ir.provenance import op_names_in
 from nbtrt.optimise.attention import find_scores
 from nbtrt.precision.half import HEAVY
 
@@ -22,7 +23,7 @@ NAMES = {
 _COARSEST_FIRST = ("int8", *NAMES.values())
 
 
-class Census:
+class PrecisionCensus:
     """The precisions in one engine's graph, by the name of the op that each node came from."""
 
     def __init__(self, graph: OnnxGraph) -> None:
@@ -34,12 +35,14 @@ class Census:
         heavy: dict[str, list[str]] = {}
         for node in edit.graph:
             if not is_kind(node, "Cast") and (name := _precision_of(like.get(node, node))):
-                for owner in owners_in(node.name or ""):
+                for owner in op_names_in(node.name):
                     (heavy if node.op_type in HEAVY else light).setdefault(owner, []).append(name)
         # An op with a product in it is as fast as that product.
         self.by_op = {op: coarsest(names) for op, names in (light | heavy).items()}
         self.narrowed = {op for ops in (light, heavy) for op in ops if coarsest(ops[op]) != "fp32"}
-        self.unfused_attention = sum(_precision_of(s.product) == "fp32" for s in found)
+        self.unfused_attention = sum(
+            _precision_of(s.product) == "fp32" and s.is_fusable is not False for s in found
+        )
 
 
 def _precision_of(node: Node) -> str:

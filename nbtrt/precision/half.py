@@ -6,21 +6,12 @@ from collections.abc import Mapping
 
 import torch
 
-from nbtrt.onnx_edit import Edit, Node, Value, dtype_of, is_kind, made_by, onnx_type
-from nbtrt.onnx_graph import ONNX_TYPES
+from nbtrt.ir.onnx_edit import Edit, Node, Value, dtype_of, is_kind, made_by, onnx_type
+from nbtrt.ir.onnx_graph import MOVING, ONNX_TYPES
 from nbtrt.optimise.batch_norm import FOLDED, rounded_together
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SMALLEST_LAYER = 16
 
-# Nodes that move or select values without changing them.
-MOVING = frozenset(
-    {
-        *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
-        *("Identity", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "Slice"),
-        *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
-    }
-)
 # Nodes that are linear in their first input, but for a bias in the third.
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 HEAVY = PRODUCTS | {"Attention", "GRU", "LSTM", "RNN"}

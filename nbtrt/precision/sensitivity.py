@@ -11,11 +11,11 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from nbtrt.calls import dtype_name
-from nbtrt.onnx_edit import Edit, Node, Value, is_kind, readers
-from nbtrt.onnx_graph import OnnxGraph
-from nbtrt.precision.half import HEAVY, MOVING, PRODUCTS, data_inputs
-from nbtrt.runtime.preview import Session
+from nbtrt.backend.preview import Session
+from nbtrt.core.calls import dtype_name
+from nbtrt.ir.onnx_edit import Edit, Node, Value, is_kind, readers
+from nbtrt.ir.onnx_graph import MOVING, OnnxGraph
+from nbtrt.precision.half import HEAVY, PRODUCTS, data_inputs
 
 # Inputs that were not seen may be this much larger than those that were.
 _HEADROOM = 4

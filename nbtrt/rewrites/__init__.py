@@ -1,4 +1,7 @@
-"""Ops that TensorRT refuses, written in plain torch with ops that it takes."""
+"""An op that TensorRT refuses in; the same result from ops that it takes out.
+
+Each rewrite is plain torch, registered under `@rewrite`, and traced when the op is translated.
+"""
 
 from nbtrt.rewrites import (
     attention,

@@ -11,8 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from nbtrt import attention_ops
-from nbtrt.attention_ops import CAUSAL, EVERYTHING
+from nbtrt.ir import attention_ops
+from nbtrt.ir.attention_ops import CAUSAL, EVERYTHING
 from nbtrt.rewrites.registry import rewrite
 from nbtrt.rewrites.tools import aten, is_fixed, surely_equal
 
@@ -28,7 +28,10 @@ def any_attention(
     attn_mask: Tensor | None,
     is_causal: bool,
     scale: float | None,
+    enable_gqa: bool,
 ) -> Tensor:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     before, after = CAUSAL if is_causal else EVERYTHING
     if attn_mask is None:
@@ -40,7 +43,7 @@ def any_attention(
     bias = torch.where(sees_any, bias, 0)
     if attn_mask.dim() > 1 and surely_equal(attn_mask.shape[-2], 1):
         # The values are being copied anyway; zeroing the result would take a kernel of its own.
-        value = _for_each_head(value, query) * sees_any
+        value = value * sees_any
         return banded_attention(query, key, value, bias, before, after, scale)
     return banded_attention(query, key, value, bias, before, after, scale) * sees_any
 
@@ -56,6 +59,10 @@ def banded_attention(
     scale: float,
 ) -> Tensor:
     key, value = _for_each_head(key, query), _for_each_head(value, query)
+    if query.dtype is not torch.float32 and isinstance(scale, float) and 0 < scale < 1:
+        # Unfused, the bare product could overflow. A power of two rounds nothing.
+        early = 2.0 ** math.floor(math.log2(scale))
+        query, scale = query * early, scale / early
     scores = (query @ key.transpose(-1, -2)).float() * scale
     if mask is not None and mask.dtype is torch.bool:
         # A query that sees only padding then averages zeros, which is torch's result for it.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbtrt.graph import transform
+from nbtrt.ir.graph import transform
 from nbtrt.rewrites import registry
 from nbtrt.rewrites.tools import aten
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from nbtrt import torch_private
-from nbtrt.calls import same_value, signature_of
-from nbtrt.errors import OptionError
-from nbtrt.selection import find_op
+from nbtrt.core import torch_private
+from nbtrt.core.calls import same_value, signature_of
+from nbtrt.core.errors import OptionError
+from nbtrt.ir.selection import find_op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbtrt.core.torch_private import named_arguments
 from nbtrt.rewrites.registry import rewrite
 from nbtrt.rewrites.tools import along, aten, is_fixed, smallest, take
-from nbtrt.torch_private import named_arguments
 
 NEAREST = (aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
 NEAREST_EXACT = (
@@ -29,6 +29,8 @@ CUBIC = (aten.upsample_bicubic2d,)
 
 @dataclass
 class Axis:
+    """How one axis of an input maps to the same axis of the result."""
+
     dim: int
     size: Any
     count: Any

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbtrt.core.torch_private import named_arguments
 from nbtrt.rewrites.registry import rewrite
 from nbtrt.rewrites.tools import aten, largest, limit_work
-from nbtrt.torch_private import named_arguments
 
 TOPK_LIMIT = 3840
 

@@ -9,53 +9,57 @@ from typing import Any
 
 import torch
 
-from nbtrt.build.builder import Fault
-from nbtrt.build.machine import this_machine
-from nbtrt.build.preflight import Target, choose_target
-from nbtrt.errors import BuildError, ExecutionError
-from nbtrt.job import Job, start_job
-from nbtrt.report import SegmentRow
-from nbtrt.runtime.converted import Converted
-from nbtrt.runtime.engine import Engine
-from nbtrt.runtime.program import Program
+from nbtrt.backend.build_context import BuildContext, build_context
+from nbtrt.backend.builder import BuildFailure
+from nbtrt.backend.engine import Engine
+from nbtrt.backend.machine import this_machine
+from nbtrt.backend.preflight import Target, choose_target
+from nbtrt.core.errors import BuildError, ExecutionError
+from nbtrt.core.report_rows import SegmentRow
+from nbtrt.precision.recipe import recipe_for
+from nbtrt.runtime.compiled import CompiledModel
 
 
-def moved_to(converted: Converted, device: torch.device) -> Converted:
+def moved_to(converted: CompiledModel, device: torch.device) -> CompiledModel:
     is_there = converted.body.device == device == converted.target.device
     if is_there or converted.settings.runtime == "onnxruntime":
-        return replace(converted, contract=converted.contract.on(device))
+        return replace(converted, guard=converted.guard.on(device))
     settings = replace(converted.settings, device=device)
-    target = choose_target(this_machine(), settings)
+    target = choose_target(
+        this_machine(), settings, {recipe_for(settings.precision).dtype} - {torch.float32}
+    )
     return retargeted(replace(converted, settings=settings), converted.target.stamp(), target)
 
 
-def retargeted(converted: Converted, built_for: dict[str, Any], target: Target) -> Converted:
+def retargeted(
+    converted: CompiledModel, built_for: dict[str, Any], target: Target
+) -> CompiledModel:
     """`built_for` is the stamp of the present plans."""
     fits = target.can_use_plans_of(built_for)
     rebuilt = 0
     with contextlib.ExitStack() as stack:
-        jobs: list[Job] = []
+        contexts: list[BuildContext] = []
 
         def swap(engine: Engine) -> Engine:
             nonlocal rebuilt
             if fits:
-                twin = engine.twin(target)
+                clone = engine.clone(target)
                 with contextlib.suppress(ExecutionError):  # the stamp does not tell all
                     if target.gpu:
-                        twin.start()
-                    return twin
-            if not jobs:
-                jobs.append(stack.enter_context(start_job(converted.settings, target)))
-            made = jobs[0].make_engine(engine.blueprint)
-            if isinstance(made, Fault):
+                        clone.start()
+                    return clone
+            if not contexts:
+                contexts.append(stack.enter_context(build_context(converted.settings, target)))
+            made = contexts[0].make_engine(engine.spec)
+            if isinstance(made, BuildFailure):
                 raise BuildError(
                     f"{target.builder} cannot rebuild this module's engine for {target.hardware}: "
-                    f"{made.words}. Convert the original model on this machine."
+                    f"{made.message}. Convert the original model on this machine."
                 )
             rebuilt += 1
             return made
 
-        moved = converted.twin(swap, target.device)
+        moved = converted.clone(swap, target.device)
     report, notices = converted.report, []
     if rebuilt:
         was = f"{built_for['flavour']} {built_for['version']}, {built_for['gpu'] or 'no GPU'}"
@@ -80,10 +84,10 @@ def retargeted(converted: Converted, built_for: dict[str, Any], target: Target) 
     return moved
 
 
-def _resized(segments: Sequence[SegmentRow], moved: Converted) -> Iterator[SegmentRow]:
+def _resized(segments: Sequence[SegmentRow], moved: CompiledModel) -> Iterator[SegmentRow]:
     """The rows with the sizes of the rebuilt plans."""
     # Around kept Python, the rows are in another order than the engines.
-    engines = iter(moved.body.engines if isinstance(moved.body, Program) else ())
+    engines = iter(() if moved.body.parts else moved.body.engines)
     for row in segments:
         engine = next(engines, None) if row.runs_in == "tensorrt" else None
         if engine is None:

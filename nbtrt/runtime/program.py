@@ -11,18 +11,21 @@ from typing import Any
 
 import torch
 
-from nbtrt import torch_private
-from nbtrt.errors import ExecutionError, InputError, first_line
-from nbtrt.graph import Graph, Op, Value
-from nbtrt.runtime.engine import Engine
-from nbtrt.runtime.interpreter import Values, last_uses, resolve, run_op
-from nbtrt.runtime.preview import MissingKernel
+from nbtrt.backend.engine import Engine
+from nbtrt.backend.preview import MissingKernel
+from nbtrt.core import torch_private
+from nbtrt.core.errors import ExecutionError, InputError, first_line
+from nbtrt.core.structure import TreeSpec
+from nbtrt.ir.graph import Graph, Op, Value
+from nbtrt.ir.interpreter import Values, last_uses, resolve, run_op
+from nbtrt.runtime.input_guard import CheckedCall
 from nbtrt.shapes.sizes import Size, evaluate
-from nbtrt.structure import Layout
 
 
 @dataclass(frozen=True, eq=False)
 class EngineStep:
+    """An engine's place in a program: the values that it reads, and those that it makes."""
+
     engine: Engine
     feeds: tuple[Value | Size, ...]
     results: tuple[str, ...]
@@ -41,11 +44,13 @@ Watcher = Callable[[Step, Values, dict[str, Any]], contextlib.AbstractContextMan
 
 
 class Program:
+    """A graph as engines and torch ops in a fixed order, with the buffers that its calls update."""
+
     def __init__(
         self,
         graph: Graph,
         steps: Sequence[Step],
-        layout: Layout,
+        layout: TreeSpec,
         device: torch.device,
         state: Values | None = None,
     ) -> None:
@@ -73,8 +78,21 @@ class Program:
     def engines(self) -> list[Engine]:
         return [step.engine for step in self.steps if isinstance(step, EngineStep)]
 
-    def twin(
-        self, swap: Callable[[Engine], Engine] = lambda engine: engine, device: Any = None
+    @property
+    def parts(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def is_one_engine(self) -> bool:
+        return len(self.steps) == len(self.engines) == 1 and not self.graph.updates
+
+    def kept_python(self) -> None:
+        return None
+
+    def clone(
+        self,
+        swap: Callable[[Engine], Engine] = lambda engine: engine,
+        device: torch.device | None = None,
     ) -> Program:
         """A program whose state starts from this one's and is its own from then on."""
         steps = [
@@ -83,22 +101,24 @@ class Program:
         ]
         return Program(self.graph, steps, self.layout, device or self.device, self.state)
 
-    def __call__(
+    def run(
         self,
-        tensors: Sequence[torch.Tensor],
-        profile: int,
-        point: Mapping[str, int],
-        watch: Watcher | None = None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checked: CheckedCall,
+        watch: Watcher | None,
     ) -> Any:
+        """The guard has already taken the tensors out of `args` and `kwargs`."""
+        tensors, profile, point = checked
         if self._is_plain:
             leaves = self._run(tensors, profile, point, watch)
         else:
             with self._lock or contextlib.nullcontext(), plain_torch(self.device):
                 leaves = self._run(tensors, profile, point, watch)
-        home = _home_of(tensors) if tensors else self.device
-        if home != self.device or self.graph.cpu_outputs:
+        callers_device = _device_of(tensors) if tensors else self.device
+        if callers_device != self.device or self.graph.cpu_outputs:
             leaves = [
-                x.to("cpu" if i in self.graph.cpu_outputs else home)
+                x.to("cpu" if i in self.graph.cpu_outputs else callers_device)
                 if isinstance(x, torch.Tensor)
                 else x
                 for i, x in enumerate(leaves)
@@ -200,7 +220,7 @@ class Program:
         ]
 
 
-def _home_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
     """As in torch, a CPU scalar among CUDA inputs does not bring the result to the CPU."""
     for tensor in tensors:
         if tensor.is_cuda:

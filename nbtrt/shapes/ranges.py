@@ -18,6 +18,8 @@ EXHAUSTIVE = 2**20
 
 @dataclass(frozen=True)
 class Range:
+    """The sizes that one axis may have: from `min` to `max` in steps, tuned for `opt`."""
+
     min: int
     opt: int
     max: int
@@ -142,5 +144,5 @@ def bounds_over(size: Any, profiles: Sequence[Profile]) -> tuple[Any, Any]:
     return min(lows), max(highs)
 
 
-def holds(claims: Sequence[Any], profiles: Sequence[Profile]) -> bool:
-    return all(counterexample(claim, profile) is None for claim in claims for profile in profiles)
+def holds(guards: Sequence[Any], profiles: Sequence[Profile]) -> bool:
+    return all(counterexample(claim, profile) is None for claim in guards for profile in profiles)

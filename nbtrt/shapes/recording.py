@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from nbtrt import limits
-from nbtrt.calls import Call, signature_of
-from nbtrt.errors import OptionError, ShapeError
+from nbtrt.core import limits
+from nbtrt.core.calls import Call, signature_of
+from nbtrt.core.errors import OptionError, ShapeError
 from nbtrt.shapes.space import learn
 from nbtrt.shapes.spec import format_spec
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from nbtrt.calls import Call
+from nbtrt.core.calls import Call
 from nbtrt.shapes.ranges import Point, Profile, corner
 from nbtrt.shapes.space import ShapeSpace
 

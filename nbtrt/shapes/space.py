@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nbtrt.errors import ShapeError, did_you_mean
+from nbtrt.core.errors import ShapeError, did_you_mean
 from nbtrt.shapes.ranges import Point, Range, fits
 from nbtrt.shapes.spec import AxisSpec, Spec, format_spec
 

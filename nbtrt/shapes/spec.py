@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from nbtrt import limits
-from nbtrt.errors import ShapeError
+from nbtrt.core import limits
+from nbtrt.core.errors import ShapeError
 
 _FORMS = "An axis is a size (3), min:opt:max (1:8:32), min:max (1:32) or named (batch=1:8:32)."
 _NAME = r"[^\W\d]\w*"

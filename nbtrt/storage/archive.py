@@ -10,23 +10,23 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
-import nbtrt
-from nbtrt.build.machine import this_machine
-from nbtrt.build.preflight import Target, choose_target
-from nbtrt.errors import FileError, first_line
-from nbtrt.runtime.converted import Converted
+from nbtrt.backend.machine import this_machine
+from nbtrt.backend.preflight import Target, choose_target
+from nbtrt.core.errors import FileError, first_line
+from nbtrt.core.files import as_path, replacing
+from nbtrt.core.settings import Settings
+from nbtrt.core.version import __version__
+from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.moving import retargeted
-from nbtrt.settings import Settings
 from nbtrt.storage import manifest
 from nbtrt.storage.container import Reader, Writer
-from nbtrt.storage.files import as_path, replacing
 
 
-def _write_to(converted: Converted, file: BinaryIO) -> None:
+def _write_to(converted: CompiledModel, file: BinaryIO) -> None:
     with Writer(file) as writer:
         writer.finish(
             {
-                "nbtrt": nbtrt.__version__,
+                "nbtrt": __version__,
                 "torch": torch.__version__,
                 "built_for": converted.target.stamp(),
                 "module": manifest.describe(converted, writer),
@@ -34,7 +34,7 @@ def _write_to(converted: Converted, file: BinaryIO) -> None:
         )
 
 
-def write(converted: Converted, path: str | os.PathLike[str]) -> None:
+def write(converted: CompiledModel, path: str | os.PathLike[str]) -> None:
     try:
         with replacing(as_path(path)) as file:
             _write_to(converted, file)
@@ -45,7 +45,7 @@ def write(converted: Converted, path: str | os.PathLike[str]) -> None:
         ) from None
 
 
-def to_buffer(converted: Converted) -> memoryview:
+def to_buffer(converted: CompiledModel) -> memoryview:
     file = io.BytesIO()
     _write_to(converted, file)
     return file.getbuffer()
@@ -53,7 +53,7 @@ def to_buffer(converted: Converted) -> memoryview:
 
 def read(
     place: str | os.PathLike[str] | io.BytesIO, placement: Settings, module: nn.Module | None
-) -> Converted:
+) -> CompiledModel:
     target = choose_target(this_machine(), placement)
     name = "The state dict's entry" if isinstance(place, io.BytesIO) else str(as_path(place))
     try:
@@ -71,7 +71,7 @@ def read(
 
 def _decode(
     file: BinaryIO, name: str, target: Target, placement: Settings, module: nn.Module | None
-) -> tuple[Converted, dict[str, Any]]:
+) -> tuple[CompiledModel, dict[str, Any]]:
     try:
         reader = Reader(file, name)
         built_for = {key: reader.manifest["built_for"][key] for key in target.stamp()}

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 import safetensors.torch
 import torch
 
-from nbtrt import limits
-from nbtrt.errors import FileError
+from nbtrt.core import limits
+from nbtrt.core.errors import FileError
 
 FORMAT, VERSION = "nbtrt", 2
 _HEADER, _MANIFEST = "format.json", "manifest.json"
@@ -20,6 +20,8 @@ _SHARD_BYTES = 2**27  # tensors are copied a shard at a time, which bounds the m
 
 
 class Writer:
+    """Writes members into a zip, and their checksums last."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._zip = zipfile.ZipFile(file, "w", zipfile.ZIP_STORED)
         self._checksums: dict[str, str] = {}

@@ -9,28 +9,26 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from nbtrt.blueprint import Blueprint, Port
-from nbtrt.calls import dtype_name
-from nbtrt.errors import FileError
-from nbtrt.runtime.converted import Converted
-from nbtrt.runtime.program import Program
-from nbtrt.settings import Settings
-from nbtrt.storage.files import as_path, replacing
+from nbtrt.core.calls import dtype_name
+from nbtrt.core.errors import FileError
+from nbtrt.core.files import as_path, replacing
+from nbtrt.core.settings import Settings
+from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
+from nbtrt.runtime.compiled import CompiledModel
 
 _CORNERS = ("min", "opt", "max")
 
 
-def write(converted: Converted, folder: str | os.PathLike[str]) -> Path:
+def write(converted: CompiledModel, folder: str | os.PathLike[str]) -> Path:
     path, body = as_path(folder), converted.body
     if not body.engines:
         raise FileError("This module has no engine to export. Its .report says why.")
-    is_complete = isinstance(body, Program) and len(body.steps) == 1 and not body.graph.updates
+    is_complete = body.is_one_engine
     stems = (
         ["model"] if len(body.engines) == 1 else [f"engine{i}" for i in range(len(body.engines))]
     )
     engines = [
-        _describe(s, e.blueprint, converted.settings)
-        for s, e in zip(stems, body.engines, strict=True)
+        _describe(s, e.spec, converted.settings) for s, e in zip(stems, body.engines, strict=True)
     ]
     description = {
         "model": converted.report.model,
@@ -66,29 +64,29 @@ def write(converted: Converted, folder: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _port(port: Port) -> dict[str, Any]:
+def _port(port: TensorSpec) -> dict[str, Any]:
     described = {"name": port.name, "dtype": dtype_name(port.dtype), "shape": port.shape}
     return described | ({"shape_input": True} if port.is_size else {})
 
 
-def _describe(stem: str, blueprint: Blueprint, settings: Settings) -> dict[str, Any]:
+def _describe(stem: str, spec: EngineSpec, settings: Settings) -> dict[str, Any]:
     return {
         "plan": f"{stem}.plan",
         "onnx": f"{stem}.onnx",
-        "inputs": [_port(port) for port in blueprint.inputs],
-        "outputs": [_port(port) for port in blueprint.outputs],
+        "inputs": [_port(port) for port in spec.inputs],
+        "outputs": [_port(port) for port in spec.outputs],
         "profiles": [
             {name: dict(zip(_CORNERS, corners, strict=True)) for name, corners in profile.items()}
-            for profile in blueprint.profiles
+            for profile in spec.profiles
         ],
-        "trtexec": _trtexec(stem, blueprint, settings),
+        "trtexec": _trtexec(stem, spec, settings),
     }
 
 
-def _trtexec(stem: str, blueprint: Blueprint, settings: Settings) -> str:
+def _trtexec(stem: str, spec: EngineSpec, settings: Settings) -> str:
     words = ["trtexec", f"--onnx={stem}.onnx", f"--saveEngine={stem}.plan", "--stronglyTyped"]
-    for number, profile in enumerate(blueprint.profiles):
-        words += [f"--profile={number}"] if len(blueprint.profiles) > 1 else []
+    for number, profile in enumerate(spec.profiles):
+        words += [f"--profile={number}"] if len(spec.profiles) > 1 else []
         for index, which in enumerate(_CORNERS):
             names = [f"'{name}'" if ":" in name else name for name in profile]
             shapes = ("x".join(map(str, corners[index])) for corners in profile.values())

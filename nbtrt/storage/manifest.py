@@ -3,53 +3,52 @@
 from __future__ import annotations
 
 from dataclasses import astuple
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
 from torch import nn
 
-from nbtrt import limits
-from nbtrt.blueprint import Blueprint, Port
-from nbtrt.build.preflight import Target
+from nbtrt.backend.engine import Engine
+from nbtrt.backend.preflight import Target
 from nbtrt.capture.snapshot import copy_to, snapshot
-from nbtrt.errors import FileError
-from nbtrt.graph import Graph, Line, Op, Site, TensorType
-from nbtrt.onnx_graph import OnnxGraph
-from nbtrt.report import Report
-from nbtrt.runtime.contract import Contract
-from nbtrt.runtime.converted import Converted
-from nbtrt.runtime.engine import Engine
+from nbtrt.core import limits
+from nbtrt.core.errors import FileError
+from nbtrt.core.report import Report
+from nbtrt.core.settings import Settings
+from nbtrt.ir.codec import decode, decode_signature, encode, encode_signature, is_plain
+from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
+from nbtrt.ir.graph import Graph, Line, Op, OpOrigin, TensorType
+from nbtrt.ir.onnx_graph import OnnxGraph
+from nbtrt.runtime.compiled import CompiledModel, Executable
+from nbtrt.runtime.hybrid import HybridModule
+from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.runtime.program import EngineStep, Program, Step
-from nbtrt.runtime.stitched import Stitched
-from nbtrt.settings import Settings
 from nbtrt.shapes.ranges import Range
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.shapes.spec import parse_profiles
-from nbtrt.storage.codec import decode, decode_signature, encode, encode_signature, is_plain
 from nbtrt.storage.container import Reader, Writer
 
 PLACEMENT = ("runtime", "flavour", "device")  # chosen anew wherever the file is opened
 
 
-def describe(converted: Converted, writer: Writer) -> dict[str, Any]:
-    contract, body = converted.contract, converted.body
+def describe(converted: CompiledModel, writer: Writer) -> dict[str, Any]:
+    guard, body = converted.guard, converted.body
     settings = {k: v for k, v in vars(converted.settings).items() if k not in PLACEMENT}
     described = {
-        "signature": encode_signature(contract.signature),
-        "arguments": encode(contract.layouts),
-        "frozen": encode(contract.frozen),
-        "dtypes": encode(contract.dtypes),
-        "key_order": contract.key_order,
-        "axes": contract.space.axes,
-        "profiles": [{n: astuple(span) for n, span in p.items()} for p in contract.space.profiles],
+        "signature": encode_signature(guard.signature),
+        "arguments": encode(guard.layouts),
+        "frozen": encode(guard.frozen),
+        "dtypes": encode(guard.dtypes),
+        "key_order": guard.key_order,
+        "axes": guard.space.axes,
+        "profiles": [{n: astuple(span) for n, span in p.items()} for p in guard.space.profiles],
         "settings": settings,
         "attributes": encode({k: v for k, v in converted.attributes.items() if is_plain(v)}),
         "report": converted.report.to_dict(),
     }
-    if isinstance(body, Program):
-        return described | {"program": _describe_program(body, writer)}
-    module = body.plain_module()
+    if (module := body.kept_python()) is None:
+        return described | {"program": _describe_program(cast(Program, body), writer)}
     tensors = (*module.named_parameters(), *module.named_buffers())
     python = {
         "class": f"{type(module).__module__}.{type(module).__qualname__}",
@@ -104,15 +103,15 @@ def _describe_program(program: Program, writer: Writer) -> dict[str, Any]:
 
 
 def _describe_engine(step: EngineStep, writer: Writer) -> dict[str, Any]:
-    blueprint = step.engine.blueprint
-    plan, graph = writer.add_engine(step.engine.plan, blueprint.graph.proto.SerializeToString())
+    spec = step.engine.spec
+    plan, graph = writer.add_engine(step.engine.plan, spec.graph.proto.SerializeToString())
     return {
         "plan": plan,
         "onnx": graph,
-        "weights": {name: writer.add_tensor(x) for name, x in blueprint.graph.weights.items()},
-        "inputs": [encode(astuple(port)) for port in blueprint.inputs],
-        "outputs": [encode(astuple(port)) for port in blueprint.outputs],
-        "profiles": encode(blueprint.profiles),
+        "weights": {name: writer.add_tensor(x) for name, x in spec.graph.weights.items()},
+        "inputs": [encode(astuple(port)) for port in spec.inputs],
+        "outputs": [encode(astuple(port)) for port in spec.outputs],
+        "profiles": encode(spec.profiles),
         "feeds": encode(step.feeds),
         "results": step.results,
         "ops": [],
@@ -125,10 +124,10 @@ def restore(
     target: Target,
     placement: Settings,
     module: nn.Module | None,
-) -> Converted:
+) -> CompiledModel:
     """The conversion on the CPU, with its plans as they were saved."""
     settings = Settings(**data["settings"], **{k: getattr(placement, k) for k in PLACEMENT})
-    contract = Contract(
+    guard = InputGuard(
         decode_signature(data["signature"]),
         decode(data["arguments"]),
         decode(data["frozen"]),
@@ -137,7 +136,7 @@ def restore(
         key_order=data["key_order"],
     )
     if "program" in data:
-        body: Program | Stitched = _restore_program(data["program"], reader, target, settings)
+        body: Executable = _restore_program(data["program"], reader, target, settings)
     else:
         python = data["python"]
         own = _with_saved_state(module, python, reader)
@@ -145,9 +144,9 @@ def restore(
             path: [restore(variant, reader, target, placement, None) for variant in variants]
             for path, variants in python["parts"].items()
         }
-        body = Stitched(own, parts, torch.device("cpu"))
+        body = HybridModule(own, parts, torch.device("cpu"))
     report = Report.from_dict(data["report"])
-    return Converted(contract, body, report, target, settings, decode(data["attributes"]))
+    return CompiledModel(guard, body, report, target, settings, decode(data["attributes"]))
 
 
 def _space(data: dict[str, Any]) -> ShapeSpace:
@@ -190,7 +189,7 @@ def _with_saved_state(
 
 
 def _restore_op(data: dict[str, Any]) -> Op:
-    site = data["site"] and Site(data["site"][0], data["site"][1], Line(*data["site"][2:]))
+    site = data["site"] and OpOrigin(data["site"][0], data["site"][1], Line(*data["site"][2:]))
     target = decode({"op": data["target"]["op"]})
     args, kwargs = decode(data["args"]), decode(data["kwargs"])
     binds = tuple((name, index, axis) for name, index, axis in data["binds"])
@@ -230,11 +229,11 @@ def _restore_engine(
     weights = {name: reader.tensor(place) for name, place in data["weights"].items()}
     graph = OnnxGraph.from_parts(proto, weights)
     inputs, outputs = (
-        tuple(Port(*decode(p)) for p in data[side]) for side in ("inputs", "outputs")
+        tuple(TensorSpec(*decode(p)) for p in data[side]) for side in ("inputs", "outputs")
     )
-    blueprint = Blueprint(graph, inputs, outputs, decode(data["profiles"]))
+    spec = EngineSpec(graph, inputs, outputs, decode(data["profiles"]))
     return EngineStep(
-        Engine(reader.member(data["plan"]), blueprint, target, settings),
+        Engine(reader.member(data["plan"]), spec, target, settings),
         decode(data["feeds"]),
         tuple(data["results"]),
         tuple(map(_restore_op, data["ops"])),

@@ -1,1 +1,4 @@
-"""Ops become ONNX."""
+"""Ops in; ONNX out.
+
+Each op becomes a `Fragment`, and the fragments of one engine are assembled into a `Segment`.
+"""

@@ -9,10 +9,11 @@ from typing import Any
 import onnx
 import torch
 
-import nbtrt
-from nbtrt.blueprint import Blueprint, Corners, Port
-from nbtrt.graph import Graph, Op, TensorType, Value
-from nbtrt.onnx_graph import IR_VERSION, ONNX_TYPES, OPSET, OnnxGraph, owners_in
+from nbtrt.core.version import __version__
+from nbtrt.ir.engine_spec import Corners, EngineSpec, TensorSpec
+from nbtrt.ir.graph import Graph, Op, TensorType, Value
+from nbtrt.ir.onnx_graph import IR_VERSION, ONNX_TYPES, OPSET, OnnxGraph
+from nbtrt.ir.provenance import node_name
 from nbtrt.shapes.ranges import Profile, bounds, corner
 from nbtrt.shapes.sizes import TESTS, Size, evaluate, is_float
 from nbtrt.translate.fragments import Fragment
@@ -26,13 +27,7 @@ class Segment:
     ops: tuple[Op, ...]
     feeds: tuple[Value | Size, ...]
     results: tuple[str, ...]
-    blueprint: Blueprint
-
-
-def ops_named_in(message: str, ops: Sequence[Op]) -> list[Op]:
-    """The ops whose nodes a message from TensorRT or ONNX Runtime mentions."""
-    names = set(owners_in(message))
-    return [op for op in ops if op.name in names]
+    spec: EngineSpec
 
 
 def instantiate(
@@ -46,7 +41,7 @@ def instantiate(
         if original.op_type == "Identity":
             names[original.output[0]] = names[original.input[0]]
             continue
-        name = f"{prefix}/{original.op_type}_{index}"
+        name = node_name(prefix, f"{original.op_type}_{index}")
         names |= {output: f"{name}_{i}" for i, output in enumerate(original.output) if output}
         nodes.append(
             onnx.NodeProto(
@@ -68,6 +63,8 @@ def add_constants(model: OnnxGraph, fragment: onnx.GraphProto, prefix: str) -> N
 
 
 class Assembler:
+    """Joins fragments into engines' graphs, which share each weight."""
+
     def __init__(
         self, graph: Graph, profiles: Sequence[Profile], labels: Mapping[str, str]
     ) -> None:
@@ -91,7 +88,7 @@ class Assembler:
                 ir_version=IR_VERSION,
                 opset_imports=[onnx.helper.make_opsetid("", OPSET)],
                 producer_name="nbtrt",
-                producer_version=nbtrt.__version__,
+                producer_version=__version__,
             )
         )
         nodes: list[onnx.NodeProto] = []
@@ -129,7 +126,9 @@ class Assembler:
         for name in results:
             label = self._label(name)
             nodes.append(
-                onnx.helper.make_node("Identity", [names[name]], [label], f"{owners[name]}/{label}")
+                onnx.helper.make_node(
+                    "Identity", [names[name]], [label], node_name(owners[name], label)
+                )
             )
             outputs_.append(_declare(model.proto.graph.output, label, _as_real(graph.types[name])))
         model.set_nodes(nodes)
@@ -148,8 +147,8 @@ class Assembler:
                 _declare(model.proto.graph.value_info, name, _as_real(inner[name]))
         model.raise_opset()
         profiles = tuple(_engine_profile(fed, profile) for profile in self._profiles)
-        blueprint = Blueprint(model, ports, tuple(outputs_), profiles if any(profiles) else ())
-        return Segment(tuple(fragments), tuple(fed), tuple(results), blueprint)
+        spec = EngineSpec(model, ports, tuple(outputs_), profiles if any(profiles) else ())
+        return Segment(tuple(fragments), tuple(fed), tuple(results), spec)
 
     def _input_order(self, name: str) -> int:
         inputs = self._graph.inputs
@@ -168,12 +167,12 @@ def _scalar_type(size: Size) -> TensorType:
     return TensorType(torch.float32 if is_float(size) else whole, ())
 
 
-def _declare(values: Any, name: str, kind: TensorType, is_size: bool = False) -> Port:
+def _declare(values: Any, name: str, kind: TensorType, is_size: bool = False) -> TensorSpec:
     # TensorRT takes axes of one name to be equal.
     dims = [size if isinstance(size, int) else str(size) for size in kind.shape]
     values.append(onnx.helper.make_tensor_value_info(name, ONNX_TYPES[kind.dtype], dims))
     shape = tuple(size if isinstance(size, int) else -1 for size in kind.shape)
-    return Port(name, kind.dtype, shape, is_size and kind.dtype is torch.int64)
+    return TensorSpec(name, kind.dtype, shape, is_size and kind.dtype is torch.int64)
 
 
 def _engine_profile(

@@ -10,7 +10,8 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset18 as onnx_op
 
-from nbtrt import attention_ops, torch_private
+from nbtrt.core import torch_private
+from nbtrt.ir import attention_ops
 from nbtrt.rewrites import resize
 from nbtrt.rewrites.tools import per_axis
 
@@ -121,6 +122,10 @@ def convolution(
         "group": groups,
     }
     if transposed:
+        if x.dtype == ir.DataType.BFLOAT16:  # TensorRT has no such kernel
+            x, weight, bias = (
+                v if v is None else onnx_op.Cast(v, to=ir.DataType.FLOAT) for v in (x, weight, bias)
+            )
         extra = per_axis(output_padding, count)
         return onnx_op.ConvTranspose(x, weight, bias, output_padding=extra, **options)
     return onnx_op.Conv(x, weight, bias, **options)

@@ -12,9 +12,9 @@ import torch
 from onnxscript import opset18 as onnx_op
 from onnxscript import optimizer
 
-from nbtrt import torch_private
-from nbtrt.graph import transform, walk
-from nbtrt.onnx_graph import IR_VERSION, ONNX_TYPES, opset_for, raw_bytes, subgraphs
+from nbtrt.core import torch_private
+from nbtrt.ir.graph import transform, walk
+from nbtrt.ir.onnx_graph import IR_VERSION, ONNX_TYPES, opset_for, raw_bytes, subgraphs
 from nbtrt.rewrites.registry import call_by_name
 from nbtrt.translate.direct import DIRECT, KEEP_UNFOLDED
 
@@ -40,6 +40,8 @@ def _describe(value: ir.Value, tensor: torch.Tensor) -> ir.Value:
 
 
 class Emitter:
+    """Records the ONNX nodes of one translation."""
+
     def __init__(self, size_of: Callable[[Any], Any]) -> None:
         self._recorder = torch_private.OnnxRecorder()
         self._size_of = size_of

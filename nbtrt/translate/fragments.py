@@ -1,38 +1,13 @@
-"""Translates one op into a fragment of ONNX. Ops that are alike share one fragment."""
+"""What translating one op gives: a fragment of ONNX, or the reason why there is none."""
 
 from __future__ import annotations
 
-import enum
-import functools
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
-import torch
 
-from nbtrt.errors import first_line
-from nbtrt.graph import Op, RunDevice, TensorType, Value, transform, walk
-from nbtrt.rewrites import registry, tools
-from nbtrt.shapes.ranges import Profile
 from nbtrt.shapes.sizes import Size
-
-if TYPE_CHECKING:
-    from nbtrt.translate.tracing import Tracing
-
-
-class Way(enum.Enum):
-    """The ways to translate an op, in the order that they are tried."""
-
-    CONVERTER = "the user's converter"
-    USUAL = "a built-in rewrite where one applies, else onnxscript's translation"
-    DECOMPOSED = "torch's decomposition into core ops"
-
-
-_REASONS = {
-    Way.CONVERTER: "computed by your converter",
-    Way.DECOMPOSED: "decomposed into simpler ops",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,109 +17,12 @@ class Fragment:
     graph: onnx.GraphProto
     sizes: tuple[Size, ...]
     reason: str | None  # why it counts as rewritten
-    claims: tuple[Any, ...]  # it is right for any ranges in which these hold
+    guards: tuple[Any, ...]  # it is right for any ranges in which these hold
 
 
 @dataclass(frozen=True)
 class Untranslatable:
+    """Why an op has no fragment."""
+
     why: str
     declined: bool = False  # a rewrite chose torch; `why` is then fit to show as the reason
-
-
-def _tracing(profiles: Sequence[Profile], rewrites: bool = True, to_core: bool = False) -> Tracing:
-    from nbtrt.translate.tracing import Tracing  # onnxscript takes a second to load
-
-    return Tracing(profiles, rewrites, to_core)
-
-
-def _attempt(translate: Callable[[], Fragment]) -> Fragment | Untranslatable:
-    try:
-        return translate()
-    except tools.Declined as declined:
-        return Untranslatable(str(declined), declined=True)
-    except MemoryError:
-        raise
-    except Exception as error:  # rewrites, decompositions and converters may raise anything
-        return Untranslatable(first_line(_root_cause(error)))
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root_cause(error.__cause__)
-
-
-class Translator:
-    def __init__(self, types: dict[str, TensorType], profiles: Sequence[Profile]) -> None:
-        self._types, self._profiles = types, profiles
-        self.fragments: dict[str, Fragment] = {}
-        self._failures: dict[str, Untranslatable] = {}
-
-    def signature(self, op: Op, way: Way) -> str:
-        def described(leaf: Any) -> Any:
-            if isinstance(leaf, Value):
-                return op.inputs.index(leaf.name), self._types[leaf.name]
-            return leaf
-
-        unused = [name in op.unused for name in op.outputs]
-        arguments = transform((op.args, op.kwargs), described)
-        return repr((str(op.target), way.name, registry.is_disabled(op.target), unused, arguments))
-
-    def translate(self, op: Op, way: Way) -> Fragment | Untranslatable:
-        key = self.signature(op, way)
-        if key not in self.fragments and key not in self._failures:
-            made = _attempt(lambda: self._translate(op, way))
-            if isinstance(made, Fragment):
-                self.fragments[key] = made
-            else:
-                self._failures[key] = made
-        return self.fragments.get(key) or self._failures[key]
-
-    def _translate(self, op: Op, way: Way) -> Fragment:
-        rewrites = not registry.is_disabled(op.target)
-        tracing = _tracing(self._profiles, rewrites, to_core=way is Way.DECOMPOSED)
-        with tracing.active():
-            inputs = {name: tracing.input(self._types[name]) for name in op.inputs}
-
-            def argument(leaf: Any) -> Any:
-                if isinstance(leaf, RunDevice):
-                    return torch.device("cpu")
-                return inputs[leaf.name] if isinstance(leaf, Value) else tracing.symbolic(leaf)
-
-            args, kwargs = transform((op.args, op.kwargs), argument)
-            if way is Way.CONVERTER:
-                results = tracing.run(functools.partial(_converted, op.target), args, kwargs)
-            else:
-                results = tracing.lower(
-                    op.target, args, kwargs, [self._types[n] for n in op.outputs if n]
-                )
-        tensors = [x for x in walk(results) if isinstance(x, torch.Tensor)]
-        used = [
-            x for n, x in zip(filter(None, op.outputs), tensors, strict=False) if n not in op.unused
-        ]
-        wanted = [self._types[name] for name in op.results]
-        return tracing.finish(used, _REASONS.get(way) or tracing.reason, wanted)
-
-
-def _converted(target: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function = registry.converter_for(target)
-    assert function is not None
-    results = registry.call_converter(function, target, args, kwargs)
-    if results is NotImplemented:
-        raise tools.Declined("your converter returned NotImplemented")
-    return results
-
-
-def translate_function(
-    function: Callable[[torch.Tensor], Any],
-    kind: TensorType,
-    profiles: Sequence[Profile],
-    reason: str,
-) -> Fragment | Untranslatable:
-    """Plain torch on one tensor, as a fragment."""
-
-    def translate() -> Fragment:
-        tracing = _tracing(profiles)
-        with tracing.active():
-            results = tracing.run(function, [tracing.input(kind)], {})
-        return tracing.finish(results, reason)
-
-    return _attempt(translate)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from nbtrt import torch_private
-from nbtrt.graph import transform, walk
+from nbtrt.core import torch_private
+from nbtrt.ir.graph import transform, walk
 from nbtrt.rewrites import registry
 from nbtrt.rewrites.tools import Declined, aten
 from nbtrt.translate.emitter import FOLD_LIMIT, Emitter, Symbolic, can_emit
@@ -19,7 +19,7 @@ _COMPLEX_MAKERS = ("complex", "polar", "_fft_r2c")
 
 
 class WriteThroughView(NotImplementedError):
-    pass
+    """A rewrite wrote into a view, so it must be traced again with functionalisation."""
 
 
 class Lowering(torch_private.TorchDispatchMode):

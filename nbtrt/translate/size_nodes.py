@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 import torch
 
-from nbtrt.limits import MAX_SHAPE_TENSOR
-from nbtrt.onnx_graph import OnnxGraph
+from nbtrt.core.limits import MAX_SHAPE_TENSOR
+from nbtrt.ir.onnx_graph import OnnxGraph
+from nbtrt.ir.provenance import node_name
 from nbtrt.shapes.ranges import Profile, Range, bounds_over, grid
 from nbtrt.shapes.sizes import ROUNDINGS, Size, evaluate_over, is_float, symbols_in
 
@@ -41,7 +42,7 @@ _NODES = {
 
 
 class _NeedsHost(Exception):
-    pass
+    """An engine cannot compute this size exactly, so the host passes it in."""
 
 
 class SizeNodes:
@@ -74,7 +75,7 @@ class SizeNodes:
             return self.from_host.setdefault(size, f"size_{len(self.from_host)}")
 
     def _node(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{self._owner}/size{len(self._nodes)}"
+        name = node_name(self._owner, f"size{len(self._nodes)}")
         self._nodes.append(onnx.helper.make_node(kind, inputs, [name], name=name, **attributes))
         return name
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import onnx
 
+from nbtrt.core.cache import Cache, key_of
+from nbtrt.ir.codec import decode, encode
 from nbtrt.shapes.ranges import Profile, holds
-from nbtrt.storage.cache import Cache, key_of
-from nbtrt.storage.codec import decode, encode
 from nbtrt.translate.fragments import Fragment
 
 
@@ -29,6 +29,8 @@ def _translators() -> list[str]:
 
 
 class StoredFragments:
+    """The cache's entry for the translations of one graph."""
+
     def __init__(self, cache: Cache, signatures: Iterable[str]) -> None:
         self._cache, self._signatures = cache, set(signatures)
         self._key = key_of("fragments", _translators(), sorted(self._signatures))
@@ -38,7 +40,7 @@ class StoredFragments:
         """Those that are right for these ranges."""
         for signature, (graph, *rest) in json.loads(self._cache.get(self._key) or "{}").items():
             fragment = Fragment(onnx.GraphProto.FromString(base64.b64decode(graph)), *decode(rest))
-            if holds(fragment.claims, profiles):
+            if holds(fragment.guards, profiles):
                 self._loaded[signature] = fragment
         return self._loaded
 
@@ -51,4 +53,4 @@ class StoredFragments:
 
 def _encoded(fragment: Fragment) -> list[Any]:
     graph = base64.b64encode(fragment.graph.SerializeToString()).decode()
-    return [graph, *encode([fragment.sizes, fragment.reason, fragment.claims])]
+    return [graph, *encode([fragment.sizes, fragment.reason, fragment.guards])]

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from nbtrt import limits, torch_private
 from nbtrt.capture.shape_rules import general_shape_rules
-from nbtrt.graph import TensorType, transform, walk
+from nbtrt.core import limits, torch_private
+from nbtrt.ir.graph import TensorType, transform, walk
 from nbtrt.rewrites import tools
 from nbtrt.shapes.ranges import Profile, bounds_over, corner, holds
 from nbtrt.shapes.sizes import TESTS, Size, evaluate, from_sympy, is_float
@@ -20,6 +20,8 @@ from nbtrt.translate.lowering import Lowering, WriteThroughView
 
 
 class Tracing:
+    """The fake tensors, symbols and guards of one translation."""
+
     def __init__(self, profiles: Sequence[Profile], rewrites: bool, to_core: bool) -> None:
         self._profiles = profiles
         self._world = torch_private.FakeWorld()
@@ -27,7 +29,7 @@ class Tracing:
         self._lowering = Lowering(self._world, self._emitter, rewrites, to_core)
         self._symbolic: dict[Size, Any] = {}
         self._meaning: dict[str, Size] = {}
-        self._claims: list[Any] = []
+        self._guards: list[Any] = []
 
     @property
     def reason(self) -> str | None:
@@ -46,7 +48,7 @@ class Tracing:
     def _bounds(self, symbolic: Any) -> tuple[int, int]:
         size = self._size(symbolic)
         low, high = bounds_over(size, self._profiles)
-        self._claims += [Size("ge", (size, low)), Size("le", (size, high))]
+        self._guards += [Size("ge", (size, low)), Size("le", (size, high))]
         return low, high
 
     def symbolic(self, size: Any) -> Any:
@@ -62,7 +64,7 @@ class Tracing:
                 hint = max(evaluate(size, corner(profile, "max")) for profile in self._profiles)
                 # Telling torch no more than this lets the fragment serve other ranges too.
                 low = min(bounds_over(size, self._profiles)[0], 1)
-                self._claims.append(Size("ge", (size, low)))
+                self._guards.append(Size("ge", (size, low)))
                 made = self._world.new_int(hint, low, limits.MAX_AXIS_SIZE)
             self._symbolic[size] = made
             self._meaning[torch_private.symbol_name(made)] = size
@@ -97,8 +99,8 @@ class Tracing:
         self, results: Any, reason: str | None, wanted: Sequence[TensorType] | None = None
     ) -> Fragment:
         tensors = [x for x in walk(results) if isinstance(x, torch.Tensor)]
-        claims = [from_sympy(guard, self._meaning) for guard in self._world.guards]
-        if not holds(claims, self._profiles):
+        guards = [from_sympy(guard, self._meaning) for guard in self._world.guards]
+        if not holds(guards, self._profiles):
             raise NotImplementedError("its translation does not hold at every size in the range")
         if wanted is not None and len(tensors) != len(wanted):
             raise TypeError(f"it gives {len(tensors)} tensors in place of {len(wanted)}")
@@ -109,8 +111,8 @@ class Tracing:
             same_kind = (made.dtype, len(made.shape)) == (kind.dtype, len(kind.shape))
             if not (same_kind and holds(equalities, self._profiles)):
                 raise TypeError(f"it gives {made} in place of {kind}")
-            claims += equalities
+            guards += equalities
         graph = self._emitter.finish(tensors)
         return Fragment(
-            graph, tuple(self._emitter.sizes), reason, tuple(dict.fromkeys(claims + self._claims))
+            graph, tuple(self._emitter.sizes), reason, tuple(dict.fromkeys(guards + self._guards))
         )

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from torch import nn
 
-from nbtrt.calls import Call
 from nbtrt.capture.lines import line_of
-from nbtrt.errors import ShapeError, first_line
-from nbtrt.graph import Condition
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import ShapeError, first_line
+from nbtrt.ir.graph import Condition
 from nbtrt.shapes.ranges import Point, Range, counterexample, grid
 from nbtrt.shapes.sizes import Size, evaluate, evaluate_over, substitute, symbol, symbols_in
 from nbtrt.shapes.space import ShapeSpace, resolve
@@ -28,6 +28,8 @@ class NarrowerRange(ShapeError):
 
 @dataclass
 class RangeCheck:
+    """Runs the original at sizes in the ranges, and explains any at which it fails."""
+
     module: nn.Module
     example: Call  # the module works on it
     space: ShapeSpace

@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbtrt.build import flavours
-from nbtrt.build.preflight import Target
-from nbtrt.calls import Call
-from nbtrt.errors import ExecutionError
-from nbtrt.graph import Graph
-from nbtrt.report import Accuracy, Check, OutputError
+from nbtrt.backend import flavours
+from nbtrt.backend.preflight import Target
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import ExecutionError
+from nbtrt.core.report_rows import Accuracy, Check, OutputError
+from nbtrt.core.tolerance import Tolerance
+from nbtrt.core.torch_private import version_of
+from nbtrt.ir.graph import Graph
 from nbtrt.shapes.ranges import Point, corner
 from nbtrt.shapes.samples import points_to_check
 from nbtrt.shapes.space import ShapeSpace
-from nbtrt.torch_private import version_of
 from nbtrt.verify.allowed import RangeCheck
 from nbtrt.verify.compare import Comparison, compare, worst
 from nbtrt.verify.ranges import element_counts
 from nbtrt.verify.reference import Outcome, Sample, outcome_of
 from nbtrt.verify.rounding import RoundingJudge
-from nbtrt.verify.tolerance import Tolerance
 
 # A check may compute this many elements in all (ResNet-50 on 32 images), in tensors of this size.
 _TOTAL_ELEMENTS, _TENSOR_ELEMENTS = 2**30 * 1.25, 2**26
@@ -59,7 +59,7 @@ def _score_counts(graph: Graph, point: Point) -> Iterator[int]:
 
 
 @dataclass
-class Checklist:
+class VerificationInputs:
     """The samples to check. Each is made when first needed, and kept for another round."""
 
     ranges: RangeCheck
@@ -74,7 +74,7 @@ class Checklist:
         examples: Sequence[Sample],
         graph: Graph | None,
         witnesses: Sequence[Point] = (),
-    ) -> Checklist:
+    ) -> VerificationInputs:
         start = examples[0].point
         points, notes = points_to_check(ranges.space, affordability(ranges.space, start, graph))
         pending = [("other values", start)]
@@ -111,7 +111,9 @@ class Checklist:
 
 
 @dataclass
-class Tally:
+class AccuracyAccumulator:
+    """Compares results with the original's, and sums the checks up as an `Accuracy`."""
+
     tolerance: Tolerance
     judge: RoundingJudge | None = None
     errors: list[OutputError] = field(default_factory=list)

@@ -10,25 +10,21 @@ from typing import Any
 
 import torch
 
-from nbtrt.calls import dtype_name, same_value
-from nbtrt.report import OutputError
-from nbtrt.structure import flatten
-from nbtrt.verify.tolerance import Tolerance
+from nbtrt.core.calls import dtype_name, same_value
+from nbtrt.core.report_rows import OutputError
+from nbtrt.core.structure import named_leaves
+from nbtrt.core.tolerance import Tolerance
 
 _HISTOGRAM_SAMPLE = 2**16
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The errors of one result, and whether any is too large."""
+
     errors: tuple[OutputError, ...]
     mismatch: str | None  # what is wrong with the first output that is
     note: str | None = None  # why a difference beyond the tolerance is no mismatch
-
-
-def named_leaves(result: Any) -> dict[str, Any]:
-    leaves, layout = flatten(result)
-    is_mapping = isinstance(result, dict) or (layout.kind and not isinstance(result, tuple | list))
-    return dict(zip(layout.paths("" if is_mapping else "output"), leaves, strict=True))
 
 
 def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Comparison:

@@ -9,13 +9,13 @@ import torch
 
 from nbtrt.capture.lines import line_of
 from nbtrt.capture.snapshot import reference_mode
-from nbtrt.errors import first_line
-from nbtrt.graph import Graph, Op, transform, walk
+from nbtrt.core.errors import first_line
+from nbtrt.core.tolerance import Tolerance
+from nbtrt.ir.graph import Graph, Op, transform, walk
+from nbtrt.ir.interpreter import Values, named_results, resolve, run_graph
 from nbtrt.rewrites import registry
-from nbtrt.runtime.interpreter import Values, named_results, resolve, run_graph
 from nbtrt.verify.compare import compare_tensors
 from nbtrt.verify.reference import Sample
-from nbtrt.verify.tolerance import Tolerance
 
 
 def wrong_converters(

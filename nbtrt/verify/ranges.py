@@ -12,42 +12,44 @@ from typing import Any
 
 import torch
 
-from nbtrt.calls import Call
 from nbtrt.capture.index_checks import checking_indices
 from nbtrt.capture.snapshot import reference_mode
-from nbtrt.errors import CaptureError, ShapeError, first_line
-from nbtrt.graph import Condition, Graph, Op
-from nbtrt.runtime.interpreter import Values, run_graph, run_op
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import ShapeError, TraceMismatchError, first_line
+from nbtrt.core.structure import TreeSpec
+from nbtrt.core.tolerance import Tolerance
+from nbtrt.ir.graph import Condition, Graph, Op
+from nbtrt.ir.interpreter import Values, run_graph, run_op
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point, Profile, corner, counterexample
 from nbtrt.shapes.sizes import Size, symbols_in
 from nbtrt.shapes.space import ShapeSpace
-from nbtrt.structure import Layout
 from nbtrt.verify.allowed import RangeCheck, is_plain_equality
 from nbtrt.verify.compare import compare
 from nbtrt.verify.reference import Sample
-from nbtrt.verify.tolerance import Tolerance
 
 _LARGEST_TENSOR = 2**28
 _LOOKUPS = ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
 
 
 @dataclass
-class Findings:
+class EdgeCases:
+    """What the runs at suspect sizes showed."""
+
     # Ops whose result has another shape at some size, as a bare squeeze() has at 1.
     unstable: dict[Op, str] = field(default_factory=dict)
     witnesses: list[Point] = field(default_factory=list)
 
 
 def check_graph(
-    check: RangeCheck, graph: Graph, layout: Layout, device: Any, tolerance: Tolerance
-) -> Findings:
-    """Raises CaptureError if the model runs somewhere in the range but the graph differs."""
-    findings = Findings()
+    check: RangeCheck, graph: Graph, layout: TreeSpec, device: Any, tolerance: Tolerance
+) -> EdgeCases:
+    """Raises TraceMismatchError if the model runs somewhere in the range but the graph differs."""
+    edges = EdgeCases()
     suspects = dict(_suspects(graph, check.space))
     tried = [(check.sample(dict(point)), why) for point, why in suspects.items() if why]
     for sample, condition in tried:
-        _compare(check, graph, layout, sample, condition, findings, device, tolerance)
+        _compare(check, graph, layout, sample, condition, edges, device, tolerance)
     for point in (dict(point) for point, why in suspects.items() if not why):
         call = samples.resized(check.example, check.space.shapes_at(point))
         try:
@@ -55,17 +57,17 @@ def check_graph(
         except (RuntimeError, IndexError, ValueError):
             unstable = {graph.ops[0]: ""}
         if unstable:
-            _compare(check, graph, layout, check.sample(point), None, findings, device, tolerance)
-    return findings
+            _compare(check, graph, layout, check.sample(point), None, edges, device, tolerance)
+    return edges
 
 
 def _compare(
     check: RangeCheck,
     graph: Graph,
-    layout: Layout,
+    layout: TreeSpec,
     sample: Sample,
     condition: Condition | None,
-    findings: Findings,
+    edges: EdgeCases,
     device: Any,
     tolerance: Tolerance,
 ) -> None:
@@ -79,12 +81,12 @@ def _compare(
     if differs:
         site = next((op.site for op in unstable if op.site), None)
         line = condition.line if condition else site and site.line
-        raise CaptureError(
+        raise TraceMismatchError(
             f"with {sizes} the model does something else than in the example"
             + (f", because of {line}" if line else "")
         )
-    findings.witnesses.append(sample.point)
-    findings.unstable |= {op: f"with {sizes}, {what}" for op, what in unstable.items()}
+    edges.witnesses.append(sample.point)
+    edges.unstable |= {op: f"with {sizes}, {what}" for op, what in unstable.items()}
 
 
 def implied_ties(graph: Graph, space: ShapeSpace) -> Iterator[tuple[str, str, Condition]]:

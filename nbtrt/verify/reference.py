@@ -9,24 +9,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrt.calls import Call
+from nbtrt.backend.engine import Engine
 from nbtrt.capture.index_checks import checking_indices
 from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
-from nbtrt.runtime.engine import Engine
+from nbtrt.core.calls import Call
+from nbtrt.core.structure import tensors_in
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
-from nbtrt.structure import tensors_in
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """All that a call left behind."""
+
     result: Any
     inputs_after: dict[str, torch.Tensor]  # forward may write into its inputs
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One input to check, with the original's outcome on it."""
+
     label: str
     call: Call
     point: Point

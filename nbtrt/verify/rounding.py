@@ -6,18 +6,19 @@ The yardstick is the model itself: how far torch moves its result when it runs i
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from nbtrt.calls import Call, dtype_name
 from nbtrt.capture.snapshot import copy_as
-from nbtrt.verify.compare import compare, compare_tensors, named_leaves
+from nbtrt.core.calls import Call, dtype_name
+from nbtrt.core.structure import named_leaves
+from nbtrt.core.tolerance import MASK_VALUE, Tolerance
+from nbtrt.verify.compare import compare, compare_tensors
 from nbtrt.verify.reference import Sample, outcome_of, run_original
-from nbtrt.verify.tolerance import MASK_VALUE, Tolerance
 
 # An engine may be this many times as far off as torch is.
 _OF_TORCHS_ERROR = 2
@@ -47,7 +48,7 @@ class RoundingJudge:
     def accepts(self, result: Any, sample: Sample, expected: Any) -> str | None:
         """A note for the report, if the result is as good as its precision allows."""
         if self._all_fit(result, sample, expected, with_torch=False):
-            return "Outliers and padded positions aside, every element is within the tolerance."
+            return "A few outliers aside, every element is within the tolerance."
         if self._dtype and self._all_fit(result, sample, expected, with_torch=True):
             return (
                 f"The error is beyond the default tolerance, but within {_OF_TORCHS_ERROR} times "
@@ -55,14 +56,23 @@ class RoundingJudge:
             )
         return None
 
+    def accepts_but_for_padding(self, result: Any, sample: Sample) -> bool:
+        """Such an error has no bound, so this may be asked only once no op has proved wrong."""
+        found = list(self._gaps(result, sample, sample.expected.result, True, skip_padding=True))
+        return bool(found) and all(gaps and self._fits(gaps, sample.is_derived) for gaps in found)
+
     def is_inconclusive(self, result: Any, sample: Sample) -> bool:
         """Whether a derived input shows only a slight error, or unsettles torch as well."""
-        found = self._gaps(result, sample, sample.expected.result, with_torch=True)
+        found = list(self._gaps(result, sample, sample.expected.result, True, skip_padding=True))
         slight = self._tolerance.slight
-        return sample.is_derived and all(
-            gaps
-            and (gaps.share(gaps.ours) <= slight or slight < gaps.share(gaps.torchs) < math.inf)
-            for gaps in found
+        return (
+            sample.is_derived
+            and bool(found)
+            and all(
+                gaps
+                and (gaps.share(gaps.ours) <= slight or slight < gaps.share(gaps.torchs) < math.inf)
+                for gaps in found
+            )
         )
 
     def _all_fit(self, result: Any, sample: Sample, expected: Any, with_torch: bool) -> bool:
@@ -86,7 +96,12 @@ class RoundingJudge:
         )
 
     def _gaps(
-        self, result: Any, sample: Sample, expected: Any, with_torch: bool
+        self,
+        result: Any,
+        sample: Sample,
+        expected: Any,
+        with_torch: bool,
+        skip_padding: bool = False,
     ) -> Iterator[_Gaps | None]:
         """For each output that misses the tolerance; None if rounding cannot be the cause."""
         got, wanted = named_leaves(result), named_leaves(expected)
@@ -102,9 +117,13 @@ class RoundingJudge:
             elif compare_tensors(name, a, b, self._tolerance)[1]:
                 other = self._in_other_dtype(sample).get(name) if with_torch else None
                 is_like = isinstance(other, torch.Tensor) and other.shape == b.shape
-                yield self._measured(a, b, other if is_like else b, sample.call)
+                yield self._measured(
+                    a, b, other if is_like else b, _paddings(sample.call, b) if skip_padding else ()
+                )
 
-    def _measured(self, a: torch.Tensor, b: torch.Tensor, other: Any, call: Call) -> _Gaps | None:
+    def _measured(
+        self, a: torch.Tensor, b: torch.Tensor, other: Any, paddings: Iterable[torch.Tensor]
+    ) -> _Gaps | None:
         a, other, b = (x.to(b.device, torch.float32) for x in (a, other, b))
         counts = b.abs() < MASK_VALUE
         # Even at a padded position, a NaN would spread through whatever the caller does next.
@@ -113,7 +132,7 @@ class RoundingJudge:
             or compare(a[~counts], b[~counts], self._tolerance).mismatch
         ):
             return None
-        for padding in _paddings(call, b):
+        for padding in paddings:
             counts[padding.to(b.device)] = False
         return _Gaps((a - b)[counts].abs_(), (other - b)[counts].abs_(), b[counts])
 

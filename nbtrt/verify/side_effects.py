@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from nbtrt.calls import Call, same_value
 from nbtrt.capture.index_checks import checking_indices
-from nbtrt.capture.snapshot import (
-    is_helper,
-    plain_attributes,
-    reference_mode,
-    run_model,
-    scratch_copy,
-)
+from nbtrt.capture.snapshot import is_helper, reference_mode, run_model, scratch_copy
+from nbtrt.core.calls import Call, same_value
+from nbtrt.core.structure import flatten, named_leaves
+from nbtrt.core.tolerance import Tolerance
+from nbtrt.core.torch_private import module_tables, plain_attributes, version_of
 from nbtrt.shapes.samples import varied
-from nbtrt.structure import flatten
-from nbtrt.torch_private import module_tables, version_of
-from nbtrt.verify.compare import compare, named_leaves
+from nbtrt.verify.compare import compare
 from nbtrt.verify.reference import Outcome, outcome_of
-from nbtrt.verify.tolerance import Tolerance
 
 # Large, and a multiple of every period up to 16, so that a counter which matters shows it.
 _LATE_COUNT = 720_720
@@ -33,13 +28,15 @@ Key = tuple[str, str]  # a submodule's path, and a name in it
 
 @dataclass(frozen=True)
 class SideEffects:
+    """What one call did besides returning its result."""
+
     outcome: Outcome
-    attributes: list[str]  # plain attributes that the call set
-    buffers: list[str]  # buffers that it replaced or wrote into
-    changes_arguments: bool  # it appended to a list that it was given, or filled a cache
-    remembers: bool  # the attributes change what later calls return
-    buffers_matter: bool  # the buffers do
-    reads_key_order: bool  # the order of a dict among the arguments does
+    attributes: Sequence[str] = ()  # plain attributes that the call set
+    buffers: Sequence[str] = ()  # buffers that it replaced or wrote into
+    changes_arguments: bool = False  # it appended to a list that it was given, or filled a cache
+    remembers: bool = False  # the attributes change what later calls return
+    buffers_matter: bool = False  # the buffers do
+    reads_key_order: bool = False  # the order of a dict among the arguments does
 
 
 def observe(module: nn.Module, call: Call, tolerance: Tolerance) -> SideEffects:
@@ -106,6 +103,8 @@ def _same_buffer(old: torch.Tensor | None, new: torch.Tensor | None) -> bool:
 
 @dataclass
 class _Probe:
+    """Finds whether a change that a call made alters the results of later calls."""
+
     module: nn.Module
     used: nn.Module  # after the first call
     call: Call

@@ -5,15 +5,17 @@ import torch
 from torch import nn
 
 import nbtrt
-from nbtrt.calls import Call, signature_of
 from nbtrt.capture.export import capture
 from nbtrt.capture.index_checks import IndexChecks
-from nbtrt.graph import walk
-from nbtrt.runtime.interpreter import run_graph
+from nbtrt.core.calls import Call, signature_of
+from nbtrt.core.torch_private import FakeTensorMode
+from nbtrt.ir.assignment import TranslationStrategy
+from nbtrt.ir.graph import walk
+from nbtrt.ir.interpreter import run_graph
 from nbtrt.shapes.space import resolve
 from nbtrt.shapes.spec import parse_profiles
-from nbtrt.torch_private import FakeTensorMode
-from nbtrt.translate.fragments import Fragment, Translator, Way
+from nbtrt.translate.fragments import Fragment
+from nbtrt.translate.translator import Translator
 from tests.helpers import Function, Pair, Sandwich, assert_same, python, rows, twist
 
 
@@ -36,7 +38,10 @@ def test_cuda_devices_are_retargeted():
     )
     assert graph.cpu_outputs == (1,)
     translator = Translator(graph.types, space.profiles)
-    assert all(isinstance(translator.translate(op, Way.USUAL), Fragment) for op in graph.ops)
+    assert all(
+        isinstance(translator.translate(op, TranslationStrategy.USUAL), Fragment)
+        for op in graph.ops
+    )
     real = torch.randn(5, 4)
     torch.testing.assert_close(
         run_graph(graph, [real], {"x:0": 5}, real.device), list(MakesTensors()(real))
@@ -223,3 +228,14 @@ def test_the_newer_tf32_switch_does_not_stop_the_trace():
         print(report.coverage, torch.backends.cudnn.enabled)
     """
     assert python(code) == "1.0 True\n"
+
+
+def test_a_method_named_run_model_keeps_its_source_line():
+    class Model(nn.Module):
+        def run_model(self, x):
+            return x.sin()
+
+        def forward(self, x):
+            return self.run_model(x)
+
+    assert nbtrt.analyze(Model(), torch.randn(3)).ops[0].code == "return x.sin()"

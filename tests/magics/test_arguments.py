@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbtrt import NbtrtError
-from nbtrt.flags import CONVERT_FLAGS, format_flags
+from nbtrt.core.flags import CONVERT_FLAGS, format_flags
+from nbtrt.core.settings import CHOICES, RTX_TARGETS, Settings, settings_from
 from nbtrt.magics.arguments import parse, spellings
-from nbtrt.settings import CHOICES, RTX_TARGETS, Settings, settings_from
 from nbtrt.shapes.spec import format_spec, parse_profiles
 
 NAMES = {"size": (1, 3, 8, 8), "n": 16, "ops": ["sort", "gelu"], "tolerance": 0.5}

@@ -1,10 +1,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import nbtrt
 from tests.attention_models import CAUSAL, OTHERS, SHAPES, Attention, padded
-from tests.helpers import assert_same, rows, whole
+from tests.helpers import Function, Pair, assert_same, rows, whole
 from tests.plan_figures import figures
 
 
@@ -46,6 +47,37 @@ def test_no_mask_is_stored_in_the_plan(form, precision):
     assert report.plan_bytes < length * length / 2
 
 
+def test_a_buffer_that_is_read_from_its_end_is_not_stored_either():
+    shapes = SHAPES | {"x": "batch=1:3:4,length=2:128:2048,128"}
+    report = nbtrt.analyze(Attention("buffer_end", 2048), padded(16), shapes=shapes, verify=False)
+    assert report.plan_bytes < 2048 * 2048 / 2
+
+
+def test_a_mild_bias_is_no_mask():
+    model = Function(lambda x: sdpa(x, x.flip(2), x, torch.full((8, 8), -1e4).triu(1)))
+    fast = whole(model, torch.randn(2, 2, 8, 16))
+    assert_same(fast, model, torch.randn(2, 2, 8, 16) * 100, rtol=1e-2, atol=1e-1)
+
+
+def test_grouped_heads_of_varying_count():
+    model, y = Pair(lambda x, y: sdpa(x, y, y, enable_gqa=True)), torch.randn(2, 8, 16)
+    fast = whole(model, torch.randn(4, 8, 16), y, shapes={"x": "2:4:8/2,8,16"})
+    assert_same(fast, model, torch.randn(6, 8, 16), y)
+
+
+def test_where_no_kernel_fuses_it_the_preview_rounds_and_the_product_is_in_range():
+    x = (torch.randn(1, 1, 8, 512) * 12).half()
+    fast = nbtrt.convert(Function(lambda x: sdpa(x, x, x)), x)
+    assert (fast.report.coverage, figures(fast.engines[0].plan)["fused_attention"]) == (1, 0)
+    assert fast(x).isfinite().all()
+    assert not fast(x * 20).isfinite().all()
+
+
+@pytest.mark.parametrize("function", [lambda x: sdpa(x, x, x), lambda x: (x @ x.mT).softmax(-1)])
+def test_fp16_is_not_advised_where_it_would_fuse_nothing(function):
+    assert nbtrt.analyze(Function(function), torch.randn(1, 1, 8, 512) / 9).notices == ()
+
+
 def test_a_window_that_only_long_inputs_reach_is_not_taken_for_causal():
     model = Attention("window")
     assert_same(whole(model, *padded(4), shapes=SHAPES), model, *padded(40))
@@ -83,7 +115,7 @@ class Stacked(nn.Module):
         self.qkv, self.split = nn.Linear(64, 192), split
 
     def forward(self, x):
-        mixed = nn.functional.scaled_dot_product_attention(*self.split(self.qkv(x)))
+        mixed = sdpa(*self.split(self.qkv(x)))
         return mixed.transpose(1, 2).flatten(2)
 
 

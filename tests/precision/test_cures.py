@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nbtrt
-from nbtrt.planning.search import fewest_that_suffice
+from nbtrt.core.search import fewest_that_suffice
 from tests.attention_models import SHAPES, Attention, padded
 from tests.helpers import Function, assert_same, python
 from tests.plan_figures import figures
@@ -144,3 +144,20 @@ def test_python_kept_around_engines_counts_at_its_own_precision():
     report = nbtrt.analyze(Branching().eval(), torch.randn(8, 64), precision="fp16")
     assert report.precision_shares["fp16"] == pytest.approx(0.5, abs=0.01)
     assert any("of FLOPs run in fp16" in notice for notice in report.notices)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_padding_excuses_no_fault(precision):
+    class Treacherous(nn.Module):
+        def forward(self, x, attention_mask):
+            return x.sin() + 100 * torch.compiler.is_exporting() * (attention_mask[..., None] == 0)
+
+    args = torch.randn(2, 8, 4), torch.tensor([[1] * 8, [1] * 3 + [0] * 5])
+    with pytest.raises(nbtrt.NbtrtError, match="trace does not behave"):
+        nbtrt.convert(Treacherous(), args, precision=precision, fallback=False)
+
+
+def test_a_bfloat16_transposed_convolution_stays_in_the_engine():
+    model = nn.ConvTranspose2d(8, 8, 2, 2).bfloat16().eval()
+    report = nbtrt.analyze(model, torch.randn(1, 8, 4, 4).bfloat16())
+    assert (report.coverage, report.accuracy.passed, report.precision) == (1, True, "fp32")

@@ -35,7 +35,7 @@ def test_every_mode_at_every_size(mode, rank, data):
 def test_sizes_follow_float64(factor):
     model = Function(lambda x: F.interpolate(x, scale_factor=factor))
     fast = whole(model, torch.randn(1, 1, 9), shapes={"x": "1,1,4:9:2000"})
-    assert len(fast.engines[0].blueprint.inputs) == 1
+    assert len(fast.engines[0].spec.inputs) == 1
     for size in range(4, 2001):
         x = torch.arange(size).float().view(1, 1, -1)
         assert torch.equal(fast(x).cpu(), model(x))

@@ -149,10 +149,10 @@ def test_copies_have_their_own_state(duplicate):
     case = CASES["buffer_updated_and_returned"]()
     fast = nbtrt.convert(case.module, case.args)
     fast(X)
-    twin = duplicate(fast)
+    clone = duplicate(fast)
     second = fast(X)
     fast.close()
-    torch.testing.assert_close(twin(X), second)
+    torch.testing.assert_close(clone(X), second)
 
 
 def test_a_failed_save_keeps_the_earlier_file(saved, tmp_path, monkeypatch):

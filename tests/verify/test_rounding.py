@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from nbtrt.calls import Call, signature_of
+from nbtrt.core.calls import Call, signature_of
 from nbtrt.verify.reference import Sample, run_original
 from nbtrt.verify.rounding import RoundingJudge
-from nbtrt.verify.tolerance import DEFAULTS
-from tests.helpers import Function
+from tests.helpers import DEFAULTS, Function
 
 
 def accepts(function, spoil, is_derived=False):

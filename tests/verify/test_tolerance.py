@@ -5,11 +5,10 @@ import torch
 from torch import nn
 
 import nbtrt
-from nbtrt.calls import Call, signature_of
+from nbtrt.core.calls import Call, signature_of
 from nbtrt.shapes.samples import resized, varied
 from nbtrt.verify.compare import compare
-from nbtrt.verify.tolerance import DEFAULTS
-from tests.helpers import Pair, Sandwich
+from tests.helpers import DEFAULTS, Pair, Sandwich
 
 
 def tf32(tensor):

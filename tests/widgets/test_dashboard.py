@@ -6,7 +6,7 @@ import torch
 from ipywidgets.widgets.widget import _instances
 
 import nbtrt
-from nbtrt.report import OpRow, SegmentRow
+from nbtrt.core.report_rows import OpRow, SegmentRow
 from nbtrt.widgets import workbench
 from nbtrt.widgets.coverage import CoverageExplorer
 from nbtrt.widgets.dashboard import Dashboard

@@ -1,0 +1,98 @@
+"""What the steps of one conversion share: its options, its target, its worker and its log."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from nbtrt.backend.builder import Builder, BuildFailure, is_lack_of_memory
+from nbtrt.backend.engine import Engine
+from nbtrt.backend.preflight import Target
+from nbtrt.core import log_capture
+from nbtrt.core.cache import Cache
+from nbtrt.core.errors import BuildError, ExecutionError
+from nbtrt.core.settings import Settings
+from nbtrt.ir.engine_spec import EngineSpec
+
+Progress = Callable[[str], None]
+# torch.export and onnxscript keep their state in globals.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass
+class BuildContext:
+    """What the steps of one conversion share: its options, target, builder, cache and log."""
+
+    settings: Settings
+    target: Target
+    builder: Builder
+    cache: Cache
+    progress: Progress
+    log: list[str] = field(default_factory=list)
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.settings.tf32 and self.target.gpu is not None
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self.progress(name)
+        with log_capture.collect(self.log):
+            yield
+        gc.collect(0)
+
+    def make_engine(self, spec: EngineSpec, trial: bool = False) -> Engine | BuildFailure:
+        """Build, and on a GPU create the context: RTX compiles then, and may still refuse."""
+        plan = self.builder.build(spec, trial)
+        if isinstance(plan, BuildFailure):
+            return plan
+        settings = replace(self.settings, cache=False) if trial else self.settings
+        engine = Engine(plan.data, spec, self.target, settings, plan.activation_bytes)
+        if self.target.gpu:
+            try:
+                engine.start()
+            except ExecutionError as error:
+                if is_lack_of_memory(str(error)):
+                    raise BuildError(
+                        f"{error} Free the GPU, or lower the ranges' maxima."
+                    ) from None
+                return BuildFailure("context", ((str(error), str(error)),))
+        return engine
+
+
+@contextlib.contextmanager
+def _collecting_only_our_garbage() -> Iterator[None]:
+    """torch.export leaves cycles that hold the weights, and even the frames that called it.
+
+    With the collector paused they stay young, so they can be freed without a scan of the kernel.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+        gc.collect(1)
+
+
+@contextlib.contextmanager
+def build_context(
+    settings: Settings, target: Target, progress: Progress | None = None
+) -> Iterator[BuildContext]:
+    log: list[str] = []
+    cache = Cache(settings.cache)
+    with (
+        _ONE_AT_A_TIME,
+        _collecting_only_our_garbage(),
+        Builder(target, settings, cache, log) as builder,
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield BuildContext(settings, target, builder, cache, progress or (lambda stage: None), log)

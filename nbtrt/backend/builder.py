@@ -1,0 +1,206 @@
+"""Turns a blueprint into a plan, or into TensorRT's reason for refusing it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtrt.backend.preflight import Target
+from nbtrt.backend.process import Crash, Worker
+from nbtrt.core.cache import Cache, key_of
+from nbtrt.core.errors import BuildError
+from nbtrt.core.settings import Settings
+from nbtrt.ir.engine_spec import EngineSpec
+from nbtrt.ir.onnx_graph import WeightFile
+
+_LACK_OF_MEMORY = re.compile(
+    r"out ?of ?memory|insufficient (workspace|memory)|workspace limit|bad_alloc|"
+    r"(workspace|scratch|memory).{0,60}"
+    r"(exceed|insufficient|not enough|too small)|exceed.{0,60}(workspace|budget|memory)|"
+    r"Error Code 2: OutOfMemory|allocation failed",
+    re.I,
+)
+_SOURCE_PLACE = re.compile(r"\s*In \S+ at /\S+:\d+|^\w+::\w+: Error Code \d+: ")
+_shared: contextvars.ContextVar[Worker | None] = contextvars.ContextVar("worker", default=None)
+
+
+@dataclass(frozen=True)
+class BuildFailure:
+    """`stage` is "parse", "build", "range", "crash" or "context".
+
+    Each complaint is the text that may name nodes, and TensorRT's message.
+    """
+
+    stage: str
+    complaints: tuple[tuple[str, str], ...]
+
+    @property
+    def message(self) -> str:
+        return self.complaints[0][1] if self.complaints else "it gave no reason"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A serialised engine, and the memory that a context for it takes, if the builder says."""
+
+    data: bytes
+    activation_bytes: int | None
+
+
+def is_lack_of_memory(message: str) -> bool:
+    return _LACK_OF_MEMORY.search(message) is not None
+
+
+def _new_worker(target: Target) -> Worker:
+    return Worker(target.flavour, target.device.index if target.flavour == "classic" else None)
+
+
+@contextlib.contextmanager
+def shared_worker(target: Target) -> Iterator[None]:
+    """One worker for every conversion in the block, to save its start-up in a long sweep."""
+    with contextlib.closing(_new_worker(target)) as worker:
+        token = _shared.set(worker)
+        try:
+            yield
+        finally:
+            _shared.reset(token)
+
+
+class Builder:
+    """NVIDIA's parser and builder, behind the worker process and the plan cache."""
+
+    def __init__(self, target: Target, settings: Settings, cache: Cache, log: list[str]) -> None:
+        self._target, self._settings, self._cache, self._log = target, settings, cache, log
+        self._worker = _shared.get() or _new_worker(target)
+        self._weights: WeightFile | None = None
+        self._digests: dict[int, Any] = {}
+        self.builds = 0
+
+    def __enter__(self) -> Builder:
+        try:
+            self._worker.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._weights = None
+        self._digests.clear()
+        if self._worker is not _shared.get():
+            self._worker.close()
+
+    def _options(self, spec: EngineSpec) -> dict[str, Any]:
+        return {
+            "profiles": spec.profiles,
+            "sizes": [port.name for port in spec.inputs if port.is_size],
+            "tf32": self._settings.tf32,
+            "workspace": self._settings.workspace,
+            "level": self._settings.optimization_level,
+            "targets": self._target.capabilities,
+        }
+
+    def key(self, spec: EngineSpec) -> str:
+        """Covers all that the plan is made from, so no change to the model can find a stale one."""
+        graph = spec.graph.digest(self._digests)
+        return key_of("plan", graph, self._options(spec), self._target.stamp())
+
+    def is_cached(self, spec: EngineSpec) -> bool:
+        return self._cache.enabled and self._cache.has(self.key(spec))
+
+    def parse(self, spec: EngineSpec) -> BuildFailure | None:
+        return self._read(self._ask(spec, {}))
+
+    def build(self, spec: EngineSpec, trial: bool = False) -> Plan | BuildFailure:
+        """A `trial` only asks whether it builds: at the lowest level, and outside the cache."""
+        key = self.key(spec) if self._cache.enabled and not trial else None
+        figure = key and self._cache.get(key_of("activations", key))
+        if key and figure and (data := self._cache.get(key)) is not None:
+            return Plan(data, json.loads(figure))
+        if self._target.gpu:  # the builder tries its tactics in whatever memory torch leaves
+            torch.cuda.empty_cache()
+        folder = self._worker.folder
+        request = self._options(spec) | ({"level": 0} if trial else {})
+        request |= {"plan": str(folder / "plan"), "timings": str(folder / "timings")}
+        timings_key = key_of("timings", self._target.stamp())
+        with _disk_errors():
+            if self._target.flavour == "classic" and (timings := self._cache.get(timings_key)):
+                (folder / "timings").write_bytes(timings)
+            self.builds += 1
+            answer = self._ask(spec, request)
+            if fault := self._read(answer):
+                return fault
+            plan = Plan((folder / "plan").read_bytes(), answer["activation_bytes"])
+            (folder / "plan").unlink()
+            if (folder / "timings").exists():
+                self._cache.put(timings_key, (folder / "timings").read_bytes())
+        if key:
+            self._cache.put(key, plan.data)
+            self._cache.put(key_of("activations", key), json.dumps(plan.activation_bytes).encode())
+        return plan
+
+    def _ask(self, spec: EngineSpec, request: dict[str, Any]) -> dict[str, Any]:
+        path = self._worker.folder / "model.onnx"
+        with _disk_errors():
+            self._weights = self._weights or WeightFile(self._worker.folder / "weights")
+            spec.graph.write_external(path, self._weights)
+        for _ in range(2):  # only a crash that repeats can be an op's fault
+            try:
+                return self._worker.ask({"onnx": str(path), **request}, self._settings.timeout)
+            except Crash as crash:
+                message = f"the builder crashed: {crash}"
+                self._log.append(message)
+        return {"crash": message}
+
+    def _read(self, answer: dict[str, Any]) -> BuildFailure | None:
+        if "crash" in answer:
+            return BuildFailure("crash", (("", answer["crash"]),))
+        self._log.extend(f"TensorRT: {text}" for _, text in answer["log"])
+        errors = [text for is_error, text in answer["log"] if is_error]
+        if "trouble" in answer:
+            raise BuildError(f"TensorRT could not build: {answer['trouble']}. {' '.join(errors)}")
+        if answer.get("failed") == "build" and any(map(is_lack_of_memory, errors)):
+            raise BuildError(
+                "TensorRT ran out of memory while building. Raise workspace= (--workspace), lower "
+                f"the maxima of the ranges, or free the GPU. Its words: {_tidy(' '.join(errors))}"
+            )
+        if answer.get("failed") == "parse":
+            return BuildFailure(
+                "parse", tuple(_parser_complaint(errors, *e) for e in answer["errors"])
+            )
+        if answer.get("failed"):
+            return BuildFailure("build", tuple((text, _tidy(text)) for text in errors))
+        doubts = [text for _, text in answer["log"] if "not self-consistent" in text]
+        return (
+            BuildFailure("range", tuple((text, _tidy(text)) for text in doubts)) if doubts else None
+        )
+
+
+def _parser_complaint(log: list[str], node: str, operator: str, message: str) -> tuple[str, str]:
+    if message == "false" or "Plugin not found" in message:
+        message = f"no layer or plugin for the ONNX operator {operator}"
+    # The parser leaves some errors without a node, but logs which one it was at.
+    at = next((text for text in log if "While parsing node" in text), "")
+    return node or at, _tidy(message)
+
+
+def _tidy(message: str) -> str:
+    return " ".join(_SOURCE_PLACE.sub("", message).split())[:600]
+
+
+@contextlib.contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BuildError(
+            f"The graph could not be handed to TensorRT: {error}. Free some space, or point TMPDIR "
+            "at another disk."
+        ) from None

@@ -1,0 +1,52 @@
+"""Shows float16 and bfloat16 on a CPU: computes in float32, and rounds after every node.
+
+ONNX Runtime lacks most bfloat16 kernels, and runs float16 chains in float32 without rounding in
+between, which would hide an overflow.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+import torch
+
+from nbtrt.ir.onnx_edit import Edit, Node, attribute, dtype_of, only_reader, onnx_type
+from nbtrt.ir.onnx_graph import LOW, MOVING, ONNX_TYPES, OnnxGraph, mentioned_types
+from nbtrt.optimise.attention import find_scores
+
+_LOW_TYPES = {ONNX_TYPES[dtype] for dtype in LOW}
+_FLOAT = ONNX_TYPES[torch.float32]
+
+
+def with_explicit_rounding(model: OnnxGraph) -> OnnxGraph:
+    """A float32 graph with the same roundings; `model` itself if it has no low precision."""
+    if _LOW_TYPES.isdisjoint(mentioned_types(model.proto.graph)):
+        return model
+    edit = Edit(model)
+    # The fused attention kernel reads its scores straight from a float32 accumulator.
+    products = (scores.product for scores in find_scores(edit) if scores.is_fusable)
+    exact = {node for node in products if only_reader(node.outputs[0], "Cast")}
+    for node in list(edit.graph):
+        _widen_attributes(node)
+        for value in node.outputs:
+            if (dtype := dtype_of(value)) in LOW:
+                value.dtype = onnx_type(torch.float32)
+                if node.op_type not in MOVING and node not in exact and value.name:
+                    narrow = edit.follow(value, "Cast", dtype=dtype, to=ONNX_TYPES[dtype])
+                    edit.follow(narrow, "Cast", dtype=torch.float32, to=_FLOAT)
+    for value in (
+        x for x in (*edit.graph.inputs, *edit.graph.initializers.values()) if dtype_of(x) in LOW
+    ):
+        if (tensor := edit.tensor(value)) is None:
+            value.dtype = onnx_type(torch.float32)
+        else:
+            edit.replace(value, edit.constant(value.name, tensor.float()))
+    return edit.finish().without_inner_shapes()
+
+
+def _widen_attributes(node: Node) -> None:
+    for name in list(node.attributes):
+        value = attribute(node, name)
+        if name in ("to", "dtype") and value in _LOW_TYPES:
+            node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+        elif isinstance(value, ir.TensorProtocol) and value.dtype in _LOW_TYPES:
+            node.attributes[name] = ir.AttrTensor(name, ir.tensor(value.numpy().astype("float32")))

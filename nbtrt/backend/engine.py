@@ -1,0 +1,110 @@
+"""One TensorRT plan, and the executor that runs it or previews it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nbtrt.backend import flavours
+from nbtrt.backend.cuda_graphs import CapturingExecutor
+from nbtrt.backend.execution_context import LoadedPlan
+from nbtrt.backend.gpu import TensorRTExecutor
+from nbtrt.backend.preflight import Target
+from nbtrt.backend.preview import MissingKernel, PreviewExecutor
+from nbtrt.core.cache import Cache
+from nbtrt.core.errors import FileError
+from nbtrt.core.settings import Settings
+from nbtrt.ir.engine_spec import EngineSpec
+
+
+class Engine:
+    """`.plan` is TensorRT's serialised engine, and `.onnx` the graph that it was built from."""
+
+    def __init__(
+        self,
+        plan: bytes,
+        spec: EngineSpec,
+        target: Target,
+        settings: Settings,
+        activation_bytes: int | None = None,
+    ) -> None:
+        self.plan, self.spec, self.activation_bytes = plan, spec, activation_bytes
+        self._target, self._settings = target, settings
+        self._executor: Any = None
+        self.missing_kernel: str | None = None
+        self._starting = threading.Lock()
+
+    def __repr__(self) -> str:
+        ports = (self.spec.inputs, self.spec.outputs)
+        inputs, outputs = (", ".join(port.name for port in side) for side in ports)
+        return f"<Engine ({inputs}) -> ({outputs}), plan of {len(self.plan):,} bytes>"
+
+    @property
+    def onnx(self) -> bytes:
+        return self.spec.graph.to_bytes()
+
+    def write_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph. Over 2 GB, its weights go beside it as `<name>.data`."""
+        try:
+            self.spec.graph.write(path)
+        except OSError as error:
+            raise FileError(
+                f"Cannot write {path}: {error.strerror}. Choose another place."
+            ) from None
+
+    def _loaded(self) -> LoadedPlan:
+        is_started = isinstance(self._executor, TensorRTExecutor)
+        return self._executor.plan if is_started else LoadedPlan(self.plan, self._target)
+
+    def new_executor(self, eager: bool = False) -> Any:
+        target, graphs = self._target, self._settings.cuda_graphs
+        if target.gpu is None:
+            return PreviewExecutor(self.spec)
+        captures = graphs and not flavours.has_own_cuda_graphs(target.flavour)
+        kind = CapturingExecutor if captures else TensorRTExecutor
+        return kind(self._loaded(), self.spec, Cache(self._settings.cache), graphs, eager)
+
+    def layer_times(self, inputs: Sequence[Any], profile: int, runs: int) -> dict[str, float]:
+        cache = Cache(self._settings.cache)
+        executor = TensorRTExecutor(self._loaded(), self.spec, cache, eager=True)
+        return executor.layer_times(inputs, profile if self.spec.profiles else 0, runs)
+
+    def start(self) -> Any:
+        """The executor, made on first use. Raises MissingKernel if there can be no preview."""
+        with self._starting:
+            if self._executor is None and self.missing_kernel is None:
+                try:
+                    self._executor = self.new_executor()
+                except MissingKernel as error:
+                    self.missing_kernel = str(error)
+            if self.missing_kernel is not None:
+                raise MissingKernel(self.missing_kernel)
+            return self._executor
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        executor = self._executor or self.start()
+        return executor.run(inputs, profile if self.spec.profiles else 0)
+
+    def clone(self, target: Target | None = None) -> Engine:
+        """The same plan with an executor of its own."""
+        target = target or self._target
+        return Engine(self.plan, self.spec, target, self._settings, self.activation_bytes)
+
+    def specialised(self) -> Engine:
+        """A twin on the same weights, in which RTX compiles for each shape before running it."""
+        clone = self.clone()
+        clone._executor = self.new_executor(eager=True) if self._target.gpu else None
+        return clone
+
+    def save_kernels(self) -> None:
+        if isinstance(self._executor, TensorRTExecutor):
+            self._executor.save_kernels()
+
+    def close(self) -> None:
+        executor, self._executor = self._executor, None
+        if executor is not None:
+            executor.close()

@@ -1,0 +1,163 @@
+"""What differs between `tensorrt_rtx` and classic `tensorrt`. Light, for the worker's sake."""
+
+from __future__ import annotations
+
+import collections
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+from dataclasses import dataclass
+from typing import Any
+
+MODULES = {"rtx": "tensorrt_rtx", "classic": "tensorrt"}
+_ACTIVATION_MEMORY = re.compile(r"Total Activation Memory: (\d+)")
+
+
+@dataclass(frozen=True)
+class Installation:
+    """One installed flavour of TensorRT."""
+
+    version: str
+    cuda: int | None = None  # the major version that its libraries are for, where known
+
+
+def installed() -> dict[str, Installation]:
+    """The flavours on the path, found without importing them."""
+    found = {}
+    for flavour, module in MODULES.items():
+        if importlib.util.find_spec(module) is None:
+            continue
+        for suffix, cuda in (("_cu13", 13), ("_cu12", 12), ("", None)):
+            try:
+                found[flavour] = Installation(importlib.metadata.version(module + suffix), cuda)
+                break
+            except importlib.metadata.PackageNotFoundError:
+                continue
+        else:  # a system package, as on Jetson
+            found[flavour] = Installation(importlib.import_module(module).__version__)
+    return found
+
+
+def load(flavour: str) -> Any:
+    return importlib.import_module(MODULES[flavour])
+
+
+def logger_of(trt: Any) -> Any:
+    """The one logger that TensorRT allows a process. It lives on `trt` to survive a reload."""
+    if not hasattr(trt, "_nbtrt_logger"):
+
+        class Logger(trt.ILogger):
+            def __init__(self) -> None:
+                trt.ILogger.__init__(self)
+                self.lines: collections.deque[tuple[bool, str]] = collections.deque(maxlen=200)
+                self.activation_bytes: list[int] = []  # the builder states it for each profile
+
+            def log(self, severity: Any, message: str) -> None:
+                if figure := _ACTIVATION_MEMORY.search(message):
+                    self.activation_bytes.append(int(figure[1]))
+                if int(severity) <= int(trt.ILogger.Severity.WARNING):
+                    self.lines.append((int(severity) <= int(trt.ILogger.Severity.ERROR), message))
+
+            def drain(self) -> list[tuple[bool, str]]:
+                """Whether each message since the last call is an error, and its text."""
+                return [self.lines.popleft() for _ in range(len(self.lines))]
+
+        trt._nbtrt_logger = Logger()
+        trt.init_libnvinfer_plugins(trt._nbtrt_logger, "")
+    return trt._nbtrt_logger
+
+
+def new_network(trt: Any, builder: Any) -> Any:
+    # The flag's value differs between versions; a literal 1 is weak typing on 10.x.
+    return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+
+def set_targets(trt: Any, config: Any, capabilities: list[str]) -> None:
+    """RTX builds for the GPUs that it is told; classic, for the one that is current."""
+    if capabilities:
+        config.num_compute_capabilities = len(capabilities)
+    for index, capability in enumerate(capabilities):
+        member = getattr(trt.ComputeCapability, "SM" + capability.replace(".", ""), None)
+        if member is None or not config.set_compute_capability(member, index):
+            raise RuntimeError(f"this tensorrt-rtx has no target for capability {capability}")
+
+
+def attach_timing_cache(flavour: str, config: Any, saved: bytes) -> Any | None:
+    if flavour != "classic":
+        return None
+    for blob in (saved, b""):  # a cache from another GPU is refused
+        cache = config.create_timing_cache(blob)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+    return None
+
+
+def create(trt: Any, kind: str) -> Any:
+    """A "Builder" or a "Runtime". Raises RuntimeError with the cause, which TensorRT only logs."""
+    logger = logger_of(trt)
+    try:
+        return getattr(trt, kind)(logger)
+    except TypeError:  # pybind11's "factory function returned nullptr"
+        message = " ".join(text for is_error, text in logger.drain() if is_error)
+        raise RuntimeError(
+            f"TensorRT cannot start CUDA: {message or 'it gave no reason'}. Check that nvidia-smi "
+            "works and that the driver is new enough for this TensorRT (%trtinfo)"
+        ) from None
+
+
+@dataclass
+class Context:
+    """An execution context, with what must live as long as it does."""
+
+    handle: Any
+    config: Any = None
+    kernel_cache: Any = None
+
+    def free(self) -> None:
+        """Each points at the next, and the bindings do not know it."""
+        self.handle = None
+        self.config = None
+        self.kernel_cache = None
+
+
+def new_context(
+    trt: Any, flavour: str, engine: Any, saved_kernels: bytes | None, graphs: bool, eager: bool
+) -> Context:
+    """RTX compiles its kernels here. `eager` makes it finish tuning a shape before running it."""
+    if flavour == "classic":
+        context = Context(engine.create_execution_context())
+    else:
+        context = _new_rtx_context(trt, engine, saved_kernels, graphs, eager)
+    if context.handle is not None:
+        # It inherits the plan's DETAILED, which slows every enqueue. Layer names are unaffected.
+        context.handle.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+    return context
+
+
+def _new_rtx_context(
+    trt: Any, engine: Any, saved_kernels: bytes | None, graphs: bool, eager: bool
+) -> Context:
+    config = engine.create_runtime_config()
+    if config is None:
+        return Context(None)
+    cache = config.create_runtime_cache()
+    if cache is not None and saved_kernels and not cache.deserialize(saved_kernels):
+        cache = config.create_runtime_cache()
+    if cache is not None and not config.set_runtime_cache(cache):
+        cache = None
+    if eager:
+        strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = strategy
+    if graphs:
+        config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+    return Context(engine.create_execution_context(config), config, cache)
+
+
+def specialises_kernels(flavour: str) -> bool:
+    """Whether a dynamic shape first runs generic kernels, and later ones compiled for it."""
+    return flavour == "rtx"
+
+
+def has_own_cuda_graphs(flavour: str) -> bool:
+    return flavour == "rtx"

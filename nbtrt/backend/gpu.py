@@ -1,0 +1,309 @@
+"""Runs a plan in TensorRT, on torch's CUDA tensors."""
+
+from __future__ import annotations
+
+import json
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtrt.backend.execution_context import LoadedPlan, OwnedContext, check
+from nbtrt.core.cache import Cache
+from nbtrt.core.errors import ExecutionError
+from nbtrt.core.limits import MAX_SHAPE_TENSOR
+from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
+
+ALIGNMENT = 256
+_DTYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "BOOL": torch.bool,
+    "INT64": torch.int64,
+    "INT32": torch.int32,
+    "INT8": torch.int8,
+    "UINT8": torch.uint8,
+}
+
+
+@dataclass
+class _Binding:
+    """One input or output of a context, with what was last set for it."""
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    sets_shapes: bool
+    address: int = 0
+    shape: tuple[int, ...] = ()  # of an output, at the current input shapes
+    allocator: Any = None
+    scratch: Any = None
+
+
+class TensorRTExecutor:
+    """One context under a lock. Deleting it waits for its last run, as `close` does."""
+
+    def __init__(
+        self,
+        plan: LoadedPlan,
+        spec: EngineSpec,
+        cache: Cache,
+        graphs: bool = False,
+        eager: bool = False,
+    ) -> None:
+        self.plan, self._device = plan, plan.target.device
+        self._trt = trt = plan.trt
+        self._lock = threading.Lock()
+        self._owned = OwnedContext(plan, cache, graphs, eager)
+        self._free = weakref.finalize(self, self._owned.free)
+        self._finished = self._owned.finished
+        with torch.cuda.device(self._device):
+            self._side_stream = torch.cuda.Stream()
+            # TensorRT reads address 0, which is where an empty tensor lies, as "not set".
+            self._placeholder = allocate((ALIGNMENT,), torch.uint8, self._device)
+        self._inputs = self._bindings(spec.inputs, trt.TensorIOMode.INPUT)
+        self._outputs = self._bindings(spec.outputs, trt.TensorIOMode.OUTPUT)
+        for binding in (b for b in self._outputs if b.sets_shapes):
+            binding.scratch = allocate((MAX_SHAPE_TENSOR,), binding.dtype, binding.device)
+        self._last_stream: Any = None
+        self._profile = 0
+        self._bound_for: Any = None
+
+    @property
+    def _context(self) -> Any:
+        # Never stored: a second reference would let the context outlive its config.
+        return self._owned.parts.handle
+
+    def _check(self, succeeded: bool, action: str, advice: str = "") -> None:
+        if not succeeded:
+            check(self._trt, succeeded, action, advice)
+
+    def _bindings(self, ports: Sequence[TensorSpec], mode: Any) -> list[_Binding]:
+        engine, trt = self.plan.engine, self._trt
+        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
+        theirs = [name for name in names if engine.get_tensor_mode(name) == mode]
+        self._check(len(theirs) == len(ports), "match the plan's inputs and outputs to the graph's")
+        bindings = []
+        for port, by_position in zip(ports, theirs, strict=True):
+            name = port.name if port.name in theirs else by_position  # the parser renames some
+            self._check(
+                engine.get_tensor_format(name) == trt.TensorFormat.LINEAR, f"lay out {name}"
+            )
+            on_host = engine.get_tensor_location(name) == trt.TensorLocation.HOST
+            bindings.append(
+                _Binding(
+                    name,
+                    _DTYPES[engine.get_tensor_dtype(name).name],
+                    torch.device("cpu") if on_host else self._device,
+                    engine.is_shape_inference_io(name),
+                )
+            )
+        return bindings
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        """Enqueue one run, ordered on torch's current stream. The host does not wait for it."""
+        with self._lock, torch.cuda.device(self._device):
+            if self._context is None:
+                raise ExecutionError("This module is closed. Convert the model again.")
+            tensors = [_prepared(x, b) for x, b in zip(inputs, self._inputs, strict=True)]
+            if torch.cuda.is_current_stream_capturing():
+                return self._run_in_users_graph(tensors, profile)
+            return self._run(tensors, profile)
+
+    def _run_in_users_graph(self, tensors: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
+        """A capture may not touch an event from outside it. torch synchronises before it begins."""
+        stream = torch.cuda.current_stream()
+        outputs = self._bind(tensors, profile, stream)
+        if any(output is None for output in outputs):
+            raise ExecutionError(
+                "An output's size depends on data, so this engine cannot be part of a CUDA graph. "
+                "Call it outside torch.cuda.graph."
+            )
+        self._owned.is_in_users_graph = True
+        self._execute(stream, ". Call the module once at these shapes before capturing it.")
+        return outputs
+
+    def _run(self, tensors: list[torch.Tensor], profile: int) -> list[torch.Tensor]:
+        current = torch.cuda.current_stream()
+        # On the default stream TensorRT would add synchronisations of its own.
+        stream = self._side_stream if current == torch.cuda.default_stream() else current
+        self._follow_last_run(stream)
+        outputs = self._bind(tensors, profile, stream)
+        if stream is not current:
+            stream.wait_stream(current)
+        try:
+            self._execute(stream)
+        finally:
+            self._finished.record(stream)
+            if stream is not current:
+                current.wait_stream(stream)
+        results = [
+            binding.allocator.result(binding.dtype) if output is None else output
+            for binding, output in zip(self._outputs, outputs, strict=True)
+        ]
+        for tensor, binding in zip(tensors + results, self._inputs + self._outputs, strict=True):
+            if binding.device is self._device:
+                tensor.record_stream(stream)
+        return results
+
+    def _follow_last_run(self, stream: Any) -> None:
+        """The context's scratch memory is busy until its last run has ended."""
+        if self._last_stream is not None and self._last_stream != stream:
+            stream.wait_event(self._finished)
+        self._last_stream = stream
+
+    def _execute(self, stream: Any, advice: str = "") -> None:
+        self._check(self._context.execute_async_v3(stream.cuda_stream), "run the engine", advice)
+
+    def _key(self, tensors: list[torch.Tensor], profile: int) -> tuple[Any, ...]:
+        """What the context's shapes depend on."""
+        pairs = zip(tensors, self._inputs, strict=True)
+        return profile, *(x.tolist() if b.sets_shapes else x.shape for x, b in pairs)
+
+    def _bind(self, tensors: list[torch.Tensor], profile: int, stream: Any) -> list[Any]:
+        key = self._key(tensors, profile)
+        if key == self._bound_for:
+            for binding, tensor in zip(self._inputs, tensors, strict=True):
+                self._set_address(binding, tensor)
+        else:
+            self._bound_for = None  # so that a failure half-way is not mistaken for a binding
+            self._set_shapes(tensors, profile, stream)
+            self._bound_for = key
+        outputs = [
+            None if -1 in b.shape else allocate(b.shape, b.dtype, b.device) for b in self._outputs
+        ]
+        for binding, output in zip(self._outputs, outputs, strict=True):
+            if output is not None:
+                self._set_address(binding, output)
+        return outputs
+
+    def _set_shapes(self, tensors: list[torch.Tensor], profile: int, stream: Any) -> None:
+        try:
+            if profile != self._profile:
+                switched = self._context.set_optimization_profile_async(profile, stream.cuda_stream)
+                self._check(switched is not False, f"switch to profile {profile}")
+                self._profile = profile
+            for binding, tensor in zip(self._inputs, tensors, strict=True):
+                shape = tuple(tensor.shape)
+                self._check(
+                    self._context.set_input_shape(binding.name, shape),
+                    f"take {binding.name} as {shape}",
+                )
+                binding.address = 0
+                self._set_address(binding, tensor)
+            # infer_shapes writes such an output, and its last address now belongs to the caller.
+            for binding in (b for b in self._outputs if b.scratch is not None):
+                self._set_address(binding, binding.scratch)
+            missing = self._context.infer_shapes()
+        except RuntimeError as error:
+            self._check(False, f"work out the shapes ({error})")
+        self._check(not missing, f"work out the shapes without {missing}")
+        for binding in self._outputs:
+            binding.shape, binding.address = tuple(self._context.get_tensor_shape(binding.name)), 0
+            if -1 in binding.shape and binding.allocator is None:
+                binding.allocator = _new_allocator(self._trt, self._device)
+                attached = self._context.set_output_allocator(binding.name, binding.allocator)
+                self._check(attached, f"attach an allocator to {binding.name}")
+
+    def _set_address(self, binding: _Binding, tensor: torch.Tensor) -> None:
+        address = tensor.data_ptr() if tensor.numel() else self._placeholder.data_ptr()
+        if address != binding.address:
+            self._check(
+                self._context.set_tensor_address(binding.name, address), f"bind {binding.name}"
+            )
+            binding.address = address
+
+    def layer_times(self, inputs: Sequence[Any], profile: int, runs: int) -> dict[str, float]:
+        """Mean milliseconds by layer. Profiling blocks, so use an executor made for the purpose."""
+        trt, totals = self._trt, dict[str, float]()
+
+        class Profiler(trt.IProfiler):  # type: ignore[name-defined]
+            def __init__(self) -> None:
+                trt.IProfiler.__init__(self)
+
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                totals[layer_name] = totals.get(layer_name, 0.0) + ms / runs
+
+        self.run(inputs, profile)
+        self._context.profiler = self._profiler = Profiler()
+        for _ in range(runs):
+            self.run(inputs, profile)
+        # A fused layer's own name is generated; its metadata lists the ONNX nodes in it.
+        inspector = self.plan.engine.create_engine_inspector()
+        layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON))
+        notes = {x["Name"]: x.get("Metadata", "") for x in layers["Layers"] if isinstance(x, dict)}
+        return {f"{name} {notes.get(name, '')}".strip(): ms for name, ms in totals.items()}
+
+    def save_kernels(self) -> None:
+        with self._lock:
+            self._owned.save_kernels()
+
+    def close(self) -> None:
+        with self._lock:
+            self._free()
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """torch's own CUDA allocator aligns to 512 bytes; the CPU's and other backends need not."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    block = torch.empty(tensor.nbytes + ALIGNMENT, dtype=torch.uint8, device=device)
+    start = -block.data_ptr() % ALIGNMENT
+    return block[start : start + tensor.nbytes].view(dtype).view(shape)
+
+
+def _prepared(value: Any, binding: _Binding) -> torch.Tensor:
+    """The input as TensorRT reads it: dense and aligned. One that already is, is not copied."""
+    if not isinstance(value, torch.Tensor):
+        return allocate((), binding.dtype, binding.device).fill_(value)
+    if (
+        value.device == binding.device
+        and value.dtype is binding.dtype
+        and value.is_contiguous()
+        and value.data_ptr() % ALIGNMENT == 0
+        and not value.is_neg()
+    ):
+        return value
+    return allocate(value.shape, binding.dtype, binding.device).copy_(value.detach())
+
+
+def _new_allocator(trt: Any, device: torch.device) -> Any:
+    class Allocator(trt.IOutputAllocator):
+        """Gives each run new storage, so that it cannot overwrite an earlier result."""
+
+        def __init__(self) -> None:
+            trt.IOutputAllocator.__init__(self)
+            self.storage: torch.Tensor | None = None
+            self.shape: tuple[int, ...] = ()
+
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            self.storage = None
+            try:
+                self.storage = allocate((max(size, 1),), torch.uint8, device)
+            except torch.OutOfMemoryError:
+                return 0  # TensorRT would swallow the exception; this makes the run fail
+            return self.storage.data_ptr()
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+        def result(self, dtype: torch.dtype) -> torch.Tensor:
+            storage, self.storage = self.storage, None
+            size = torch.Size(self.shape).numel() * dtype.itemsize
+            if not size:
+                return torch.empty(self.shape, dtype=dtype, device=device)
+            if storage is None:
+                raise ExecutionError("No GPU memory is left for an output. Free some, and retry.")
+            return storage[:size].view(dtype).view(self.shape)
+
+    return Allocator()

@@ -1,0 +1,88 @@
+"""What this machine has: GPUs, a driver, torch's CUDA build and TensorRT."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import platform
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from nbtrt.backend import flavours
+
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU that torch can use."""
+
+    name: str
+    capability: tuple[int, int]
+
+    @property
+    def capability_text(self) -> str:
+        return ".".join(map(str, self.capability))
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The facts from which a `Target` is chosen. Tests describe other machines with it."""
+
+    has_nvidia_hardware: bool = False
+    gpus: tuple[Gpu, ...] = ()  # those that torch can use
+    driver_cuda: int | None = None  # the newest CUDA major version that the driver runs
+    torch_cuda: int | None = None
+    tensorrt: dict[str, flavours.Installation] = field(default_factory=dict)
+    is_jetson: bool = False
+    system: str = "Linux"
+
+
+def this_machine() -> Machine:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of a bad driver; the preflight says more
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = tuple(
+        Gpu(torch.cuda.get_device_name(i), torch.cuda.get_device_capability(i))
+        for i in range(count)
+    )
+    is_jetson = Path("/etc/nv_tegra_release").exists()
+    driver_cuda, driver_gpus = _ask_driver()
+    return Machine(
+        has_nvidia_hardware=bool(gpus or driver_gpus or is_jetson or _has_nvidia_card()),
+        gpus=gpus,
+        driver_cuda=driver_cuda,
+        torch_cuda=int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None,
+        tensorrt=flavours.installed(),
+        is_jetson=is_jetson,
+        system=platform.system(),
+    )
+
+
+@functools.cache
+def _ask_driver() -> tuple[int | None, int]:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return pynvml.nvmlSystemGetCudaDriverVersion() // 1000, pynvml.nvmlDeviceGetCount()
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None, 0
+
+
+@functools.cache
+def _has_nvidia_card() -> bool:
+    """Sees a card whose driver is missing or broken."""
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            is_nvidia = (device / "vendor").read_text().strip() == _NVIDIA_VENDOR
+            if is_nvidia and (device / "class").read_text().startswith(_DISPLAY_CLASS):
+                return True
+    return Path("/dev/nvidia0").exists()

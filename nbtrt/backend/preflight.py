@@ -1,0 +1,237 @@
+"""Chooses the flavour and the executor, or says what to install, before any long step."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+import torch
+
+from nbtrt.backend.machine import Gpu, Machine
+from nbtrt.core.errors import MachineError, OptionError
+from nbtrt.core.settings import RTX_TARGETS, Settings
+
+PREVIEW = "ONNX Runtime (CPU preview)"
+_OR_PREVIEW = 'Or pass runtime="onnxruntime" (--runtime onnxruntime) for the CPU preview.'
+_DRIVER_FOR = {12: 525, 13: 580}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What plans are built with and for, and where they run."""
+
+    flavour: str
+    version: str
+    device: torch.device
+    gpu: Gpu | None = None  # None in the CPU preview
+    capabilities: tuple[str, ...] = ()  # RTX's targets; none means Ampere and later
+    system: str = "Linux"
+
+    @property
+    def runtime(self) -> str:
+        return "tensorrt" if self.gpu else "onnxruntime"
+
+    @property
+    def builder(self) -> str:
+        return f"{'TensorRT-RTX' if self.flavour == 'rtx' else 'TensorRT'} {self.version}"
+
+    @property
+    def executor(self) -> str:
+        return self.builder if self.gpu else PREVIEW
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.gpu.name} (capability {self.gpu.capability_text})" if self.gpu else "CPU"
+
+    def stamp(self) -> dict[str, object]:
+        """What a plan depends on, as plain data."""
+        return {
+            "flavour": self.flavour,
+            "version": self.version,
+            "system": self.system,
+            "gpu": self.gpu and self.gpu.name,
+            "capability": self.gpu and self.gpu.capability_text,
+            "targets": list(self.capabilities),
+        }
+
+    def can_use_plans_of(self, stamp: dict[str, object]) -> bool:
+        if (stamp["flavour"], stamp["version"]) != (self.flavour, self.version):
+            return False
+        if self.flavour == "classic":
+            return stamp == self.stamp()
+        covered = stamp["targets"] or RTX_TARGETS[1:]
+        return self.gpu is None or self.gpu.capability_text in covered  # type: ignore[operator]
+
+
+def choose_target(
+    machine: Machine,
+    settings: Settings,
+    dtypes: Set[torch.dtype] = frozenset(),
+    model_device: torch.device | None = None,
+) -> Target:
+    """`dtypes` are those in which the engines' products would run."""
+    device = as_device(settings.device)
+    wants_gpu = settings.runtime == "tensorrt" or (device is not None and device.type == "cuda")
+    if settings.runtime == "onnxruntime" or not (machine.has_nvidia_hardware or wants_gpu):
+        return _preview_target(machine, settings)
+    if not machine.has_nvidia_hardware:
+        raise MachineError(
+            "TensorRT runs plans only on an NVIDIA GPU, and this machine has none. Leave out "
+            "runtime= and device= (--runtime, --device) to build here and check in the CPU preview."
+        )
+    _check_torch(machine)
+    index = _gpu_index(device, model_device)
+    if index >= len(machine.gpus):
+        raise MachineError(
+            f"There is no cuda:{index}; torch sees {len(machine.gpus)} GPU(s). "
+            'Pass device="cuda:0" (--device cuda:0).'
+        )
+    gpu = machine.gpus[index]
+    flavour = settings.flavour
+    if flavour == "auto":
+        usable_classic = "classic" in machine.tensorrt and _major(machine) >= 10
+        flavour = "classic" if usable_classic or machine.is_jetson else "rtx"
+    _check_gpu(machine, gpu, flavour)
+    _check_installation(machine, flavour)
+    if flavour == "classic" and settings.target_gpus:
+        raise OptionError(
+            "Classic TensorRT builds only for the GPU at hand. Leave out target_gpus, or pass "
+            'flavour="rtx" (--flavour rtx).'
+        )
+    capabilities = sorted({gpu.capability_text, *settings.target_gpus}) if flavour == "rtx" else []
+    _check_precision(machine, dtypes, capabilities, gpu)
+    version = machine.tensorrt[flavour].version
+    return Target(
+        flavour, version, torch.device("cuda", index), gpu, tuple(capabilities), machine.system
+    )
+
+
+def as_device(device: object) -> torch.device | None:
+    try:
+        found = None if device is None else torch.device(device)  # type: ignore[call-overload]
+    except (RuntimeError, TypeError):
+        found = torch.device("meta")
+    if found is not None and found.type not in ("cpu", "cuda"):
+        raise OptionError(f'device must be "cpu", "cuda" or "cuda:N"; got {device!r}.')
+    return found
+
+
+def _gpu_index(device: torch.device | None, model_device: torch.device | None) -> int:
+    named = (
+        d.index for d in (device, model_device) if d and d.type == "cuda" and d.index is not None
+    )
+    return next(named, torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+
+def _major(machine: Machine) -> int:
+    return int(machine.tensorrt["classic"].version.split(".")[0])
+
+
+def _cuda(machine: Machine) -> int:
+    return min(machine.torch_cuda or 13, machine.driver_cuda or 13)
+
+
+def _classic_line(machine: Machine) -> str:
+    return f"pip install tensorrt-cu{_cuda(machine)}"
+
+
+def _preview_target(machine: Machine, settings: Settings) -> Target:
+    if settings.flavour == "classic":
+        raise MachineError(
+            "Classic TensorRT needs a GPU even to build, so the CPU preview cannot use it. "
+            'Pass flavour="rtx" (--flavour rtx).'
+        )
+    if "rtx" not in machine.tensorrt:
+        raise MachineError("Building with no GPU needs TensorRT-RTX. Run: pip install tensorrt-rtx")
+    version = machine.tensorrt["rtx"].version
+    targets = tuple(sorted(set(settings.target_gpus)))
+    return Target("rtx", version, torch.device("cpu"), None, targets, machine.system)
+
+
+def _check_torch(machine: Machine) -> None:
+    if machine.gpus:
+        return
+    if machine.is_jetson:
+        problem = "This torch cannot use the Jetson's GPU. Install NVIDIA's torch for your JetPack."
+    elif machine.driver_cuda is None:
+        problem = (
+            "This machine has an NVIDIA GPU but no working driver. Install driver 580 or later "
+            "(in Docker, start the container with --gpus all) until nvidia-smi lists the GPU."
+        )
+    elif machine.torch_cuda is None:
+        pin = "" if machine.driver_cuda >= 13 else "==2.9.1"
+        problem = (
+            "This machine has an NVIDIA GPU, but torch is a CPU-only build. "
+            f"Run: pip install --force-reinstall torch{pin} (on Windows, take a CUDA build from "
+            "pytorch.org)."
+        )
+    elif machine.torch_cuda > machine.driver_cuda:
+        problem = (
+            f"torch is built for CUDA {machine.torch_cuda}, but the driver stops at CUDA "
+            f"{machine.driver_cuda}. Update the driver to "
+            f"{_DRIVER_FOR.get(machine.torch_cuda, 580)} or later, or take a CUDA 12 build with: "
+            "pip install torch==2.9.1"
+        )
+    else:
+        problem = (
+            "This machine has an NVIDIA GPU, but torch sees none. Check CUDA_VISIBLE_DEVICES and "
+            "nvidia-smi, then restart the kernel."
+        )
+    raise MachineError(f"{problem}\n{_OR_PREVIEW}")
+
+
+def _check_gpu(machine: Machine, gpu: Gpu, flavour: str) -> None:
+    card = f"{gpu.name} (capability {gpu.capability_text})"
+    if gpu.capability < (7, 0):
+        raise MachineError(
+            f"No TensorRT from 10 on supports {card}. Use a newer GPU.\n{_OR_PREVIEW}"
+        )
+    if gpu.capability < (7, 5) and not machine.is_jetson:
+        version = machine.tensorrt.get("classic")
+        numbers = tuple(map(int, version.version.split(".")[:2])) if version else (0, 0)
+        if flavour == "rtx" or not (10, 0) <= numbers <= (10, 4):
+            raise MachineError(
+                f'{card} needs TensorRT 10.4 or older. Run: pip install "tensorrt-cu12<10.5"'
+            )
+    if flavour == "rtx" and (machine.is_jetson or gpu.capability_text not in RTX_TARGETS):
+        cure = (
+            'Pass flavour="classic" (--flavour classic).'
+            if machine.is_jetson or ("classic" in machine.tensorrt and _major(machine) >= 10)
+            else f"Run: {_classic_line(machine)}"
+        )
+        raise MachineError(f"TensorRT-RTX has no target for {card}. {cure}")
+
+
+def _check_installation(machine: Machine, flavour: str) -> None:
+    package = "tensorrt-rtx" if flavour == "rtx" else "tensorrt"
+    found = machine.tensorrt.get(flavour)
+    if found is None or (flavour == "classic" and _major(machine) < 10):
+        if machine.is_jetson:
+            raise MachineError(
+                "A Jetson needs TensorRT 10 from JetPack 6.1 or later. Run: sudo apt install "
+                "python3-libnvinfer, and create the environment with --system-site-packages."
+            )
+        state = f"{found.version} is too old" if found else "is not installed"
+        raise MachineError(f"{package} {state}. Run: pip install -U {package}-cu{_cuda(machine)}")
+    if found.cuda and machine.driver_cuda and found.cuda > machine.driver_cuda:
+        wheel = f"{package}-cu{found.cuda}"
+        raise MachineError(
+            f"{package} is built for CUDA {found.cuda}, but the driver stops at CUDA "
+            f"{machine.driver_cuda}. Run: pip uninstall -y {package} {wheel} {wheel}-bindings "
+            f"{wheel}-libs && pip install {package}-cu{machine.driver_cuda}"
+        )
+
+
+def _check_precision(
+    machine: Machine, dtypes: Set[torch.dtype], targets: list[str], gpu: Gpu
+) -> None:
+    if gpu.capability < (8, 0) and torch.bfloat16 in dtypes:
+        raise MachineError(
+            f'{gpu.name} has no bfloat16. Pass a float32 model and precision="fp16" '
+            "(--precision fp16)."
+        )
+    if "7.5" in targets and torch.float32 in dtypes:
+        raise MachineError(
+            "On capability 7.5 (T4, RTX 20 series) TensorRT-RTX refuses float32 matrix products. "
+            f'Pass precision="fp16" (--precision fp16), or run: {_classic_line(machine)}'
+        )

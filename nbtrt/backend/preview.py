@@ -1,0 +1,162 @@
+"""The CPU preview: an engine's ONNX in ONNX Runtime, held to the engine's own limits."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from nbtrt.backend.emulation import with_explicit_rounding
+from nbtrt.core.errors import ExecutionError, first_line
+from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
+from nbtrt.ir.onnx_graph import LOW, OnnxGraph
+
+Result = TypeVar("Result")
+# A run that may take longer goes to a thread, so that the kernel can be interrupted.
+_QUICK_SECONDS = 0.2
+
+
+class MissingKernel(ExecutionError):
+    """ONNX Runtime cannot run a graph that is valid."""
+
+
+def interruptibly(work: Callable[[], Result], cancel: Callable[[], None] = lambda: None) -> Result:
+    outcome: list[Any] = []
+
+    def run() -> None:
+        try:
+            outcome.extend((work(), None))
+        except BaseException as error:
+            outcome.extend((None, error))
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        while thread.is_alive():
+            thread.join(0.1)
+    except BaseException:
+        cancel()
+        raise
+    result, error = outcome.pop(0), outcome.pop()
+    if error is not None:
+        raise error
+    return result
+
+
+class Session:
+    """An ONNX Runtime session on torch's CPU tensors."""
+
+    def __init__(self, graph: OnnxGraph, optimise: bool = True) -> None:
+        import onnxruntime as ort
+
+        self._run_options = ort.RunOptions
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Threads that spin after a run would slow down the torch ops that follow it.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimise:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Such a graph has many short-lived copies of each value, which a pool would all keep.
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED  # the nodes' own order
+        weights = [ort.OrtValue.ortvalue_from_numpy(x.numpy()) for x in graph.weights.values()]
+        if weights:
+            options.add_external_initializers(list(graph.weights), weights)
+        self._weights = weights, graph.weights
+        model = graph.proto.SerializeToString()
+        try:
+            self._session = interruptibly(
+                lambda: ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+            )
+        except Exception as error:  # ONNX Runtime's exceptions share no base
+            kind = MissingKernel if "NOT_IMPLEMENTED" in str(error) else ExecutionError
+            raise kind(f"ONNX Runtime cannot load the graph: {first_line(error, 600)}") from None
+
+    def run(self, feed: dict[str, np.ndarray], quick: bool = False) -> list[torch.Tensor]:
+        try:
+            arrays = self._session.run(None, feed) if quick else self._run_in_thread(feed)
+        except Exception as error:
+            raise ExecutionError(f"The CPU preview failed: {first_line(error, 600)}") from None
+        return [torch.from_numpy(array) for array in arrays]
+
+    def _run_in_thread(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
+        options = self._run_options()
+        options.log_severity_level = 4
+        return interruptibly(
+            lambda: self._session.run(None, feed, options),
+            cancel=lambda: setattr(options, "terminate", True),
+        )
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype in LOW else tensor).numpy(force=True)
+
+
+class PreviewExecutor:
+    """Runs an engine's ONNX on the CPU, and refuses the inputs that the engine would."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._spec = spec
+        graph = with_explicit_rounding(spec.graph)
+        is_quantised = any(node.op_type == "DequantizeLinear" for node in graph.proto.graph.node)
+        # Fusions would skip the rounding that a low-precision preview is there to show.
+        self._session = Session(graph, optimise=graph is spec.graph and not is_quantised)
+        self._seconds: dict[Any, float] = {}
+
+    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+        ports = self._spec.inputs
+        tensors = [
+            x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=port.dtype)
+            for x, port in zip(inputs, ports, strict=True)
+        ]
+        key = (
+            profile,
+            *(
+                (x.dtype, x.item() if p.is_size else x.shape)
+                for x, p in zip(tensors, ports, strict=True)
+            ),
+        )
+        seconds = self._seconds.get(key)
+        if seconds is None:
+            for tensor, port in zip(tensors, ports, strict=True):
+                self._check_input(tensor, port, profile)
+        started = time.perf_counter()
+        feed = {port.name: to_numpy(x) for x, port in zip(tensors, ports, strict=True)}
+        outputs = self._session.run(feed, quick=seconds is not None and seconds < _QUICK_SECONDS)
+        if seconds is None:
+            for output, port in zip(outputs, self._spec.outputs, strict=True):
+                _check_shape(output, port, "gave")
+        if len(self._seconds) > 4096:
+            self._seconds.clear()
+        self._seconds[key] = time.perf_counter() - started
+        return [x.to(port.dtype) for x, port in zip(outputs, self._spec.outputs, strict=True)]
+
+    def _check_input(self, tensor: torch.Tensor, port: TensorSpec, profile: int) -> None:
+        if tensor.dtype is not port.dtype:
+            raise ExecutionError(f"An engine got {port.name} as {tensor.dtype}, not {port.dtype}.")
+        _check_shape(tensor, port, "got")
+        profiles = self._spec.profiles
+        if profiles and port.name in profiles[profile]:
+            low, _, high = profiles[profile][port.name]
+            sizes = (int(tensor),) if port.is_size else tuple(tensor.shape)
+            if not all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=True)):
+                raise ExecutionError(
+                    f"An engine got {port.name} of size {sizes}, outside its profile, {low} to "
+                    f"{high}. Keep the ops that read it in torch with torch_modules=."
+                )
+
+    def close(self) -> None:
+        """Nothing is in flight once `run` has returned."""
+
+
+def _check_shape(tensor: torch.Tensor, port: TensorSpec, verb: str) -> None:
+    pairs = zip(port.shape, tensor.shape, strict=False)
+    if tensor.dim() != len(port.shape) or any(fixed not in (-1, size) for fixed, size in pairs):
+        raise ExecutionError(
+            f"An engine {verb} {port.name} with shape {tuple(tensor.shape)}, not {port.shape}."
+        )

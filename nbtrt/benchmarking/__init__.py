@@ -1,0 +1,4 @@
+"""Converted modules in; `Timings` out, against torch and along the ranges.
+
+docs/dashboard.md gives the method.
+"""

@@ -1,0 +1,241 @@
+"""`nbtrt.benchmark`: converted modules against torch, at one shape and along the ranges."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtrt.backend.engine import Engine
+from nbtrt.benchmarking.segment_times import layer_times, segment_times
+from nbtrt.benchmarking.stopwatch import interleaved
+from nbtrt.benchmarking.timings import Measurement, Series, Sweep, Timings
+from nbtrt.capture.snapshot import scratch_copy
+from nbtrt.core import log_capture
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import InputError, OptionError, did_you_mean, first_line
+from nbtrt.module import TRTModule, conversion_of
+from nbtrt.precision.census import NAMES
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.shapes import samples
+from nbtrt.shapes.ranges import Point, corner
+
+_SWEEP_POINTS = 5
+_MAIN_ROUNDS = 10  # the least that gives the interval any meaning
+Progress = Callable[[float, str], None]
+
+
+def benchmark(
+    *modules: TRTModule | Mapping[str, TRTModule],
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    axes: Any = None,
+    compile: bool = False,
+    baselines: Mapping[str, Callable[..., Any]] | None = None,
+    seconds: float = 5.0,
+    progress: Progress | None = None,
+) -> Timings:
+    """Time converted modules, given singly or as `{name: module}`, against eager torch.
+
+    They are timed on `args` and `kwargs`, by default the example at opt, and along each ranged
+    axis in `axes` (names, or "x:0"; by default all, and `()` for none). `compile` adds
+    `torch.compile`, and `baselines` any other callables. `seconds` is the time budget.
+    """
+    if not isinstance(seconds, numbers.Real) or not 0 < seconds < 1e6:
+        raise OptionError(f"seconds must be a positive number; got {seconds!r}.")
+    named = _named(modules)
+    device = next(iter(named.values())).target.device
+    if any(converted.target.device != device for converted in named.values()):
+        raise OptionError(
+            "The modules run on different devices. Move them to one with .to(device)."
+        )
+    bench = _Bench(named, device, progress or (lambda done, label: None))
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with on_device:
+        call = bench.main_call(args, kwargs)
+        swept = bench.axes_named(axes)
+        bench.enter(compile, baselines or {}, call)
+        with torch.inference_mode():
+            return bench.run(call, swept, float(seconds))
+
+
+def _named(modules: tuple[Any, ...]) -> dict[str, CompiledModel]:
+    named: dict[str, Any] = {}
+    for number, entry in enumerate(modules, 1):
+        named |= (
+            entry
+            if isinstance(entry, Mapping)
+            else {f"nbtrt {number}" if len(modules) > 1 else "nbtrt": entry}
+        )
+    if not named or not all(isinstance(module, TRTModule) for module in named.values()):
+        raise OptionError(
+            "benchmark takes modules from nbtrt.convert. Pass inputs as args=, and other models "
+            "as baselines=."
+        )
+    return {name: conversion_of(module) for name, module in named.items()}
+
+
+@dataclass
+class _Bench:
+    """The series of one benchmark, as they are gathered and then timed."""
+
+    converted: dict[str, CompiledModel]
+    device: torch.device
+    progress: Progress
+    series: list[Series] = field(default_factory=list)
+    models: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def first(self) -> CompiledModel:
+        return next(iter(self.converted.values()))
+
+    def main_call(self, args: Any, kwargs: Any) -> Call:
+        guard, source = self.first.guard, self.first.source
+        if args is not None or kwargs:
+            call = Call.of(guard.signature, args, kwargs)
+            call = guard.call_with(guard.check(call.args, call.kwargs)[0])
+        elif source is None:
+            raise OptionError("A loaded module holds no example. Pass one as args= (--args $x).")
+        else:
+            shapes = guard.space.shapes_at(corner(guard.space.profiles[0], "opt"))
+            call = samples.resized(source.example, shapes).moved(self.device)
+        for converted in self.converted.values():
+            converted.guard.check(call.args, call.kwargs)
+        return call
+
+    def axes_named(self, axes: Any) -> list[str]:
+        space = self.first.guard.space
+        known = {
+            f"{owner}:{i}": name for name in space.profiles[0] for owner, i in space.places(name)
+        }
+        known |= {name: name for name in space.profiles[0]}
+        wanted = (
+            list(space.profiles[0]) if axes is None else [axes] if isinstance(axes, str) else axes
+        )
+        for name in wanted:
+            if name not in known:
+                raise OptionError(
+                    f"{name} is not a ranged axis.{did_you_mean(str(name), known)} Ranged: "
+                    f"{', '.join(known) or 'none'}."
+                )
+        return list(dict.fromkeys(known[name] for name in wanted))
+
+    def _add(self, series: Series, model: Callable[..., Any]) -> None:
+        if series.name in self.models:
+            raise OptionError(f"Two series are named {series.name}. Give one another name.")
+        self.series.append(series)
+        self.models[series.name] = model
+
+    def enter(self, compile: bool, baselines: Mapping[str, Callable[..., Any]], call: Call) -> None:
+        source, on_gpu = self.first.source, self.device.type == "cuda"
+        names = {NAMES[dtype] for dtype in (source.dtypes if source else ()) if dtype in NAMES}
+        precision = "+".join(sorted(names)) or "fp32"
+        original = source.baseline(self.device) if source else None
+        if original:
+            self._add(Series(original.name, original.executor, precision), original.model)
+        if compile and original and isinstance(original.model, torch.nn.Module):
+            self._add_compiled(scratch_copy(original.model), precision, call)
+        elif compile or original is None:
+            self.notes.append("There is no torch model to compare with; pass one in baselines=.")
+        for name, model in baselines.items():
+            self._add(Series(name, "your baseline", "as given"), model)
+        for name, converted in self.converted.items():
+            self.progress(0.0, f"starting {name}")
+            tf32 = " with TF32" if on_gpu and converted.settings.tf32 else ""
+            own = converted.report.precision
+            # A clone, so that state stays put and RTX finishes tuning each shape in the warm-up.
+            clone = converted.clone(Engine.specialised)
+            self._add(
+                Series(name, converted.target.executor, own + tf32 * (own == "fp32"), True), clone
+            )
+        if not on_gpu:
+            self.notes.append(
+                "These are CPU times of ONNX Runtime. They say nothing about TensorRT's speed."
+            )
+
+    def _add_compiled(self, module: torch.nn.Module, precision: str, call: Call) -> None:
+        self.progress(0.0, "torch.compile")
+        compiled, inputs = torch.compile(module), call.moved(self.device)
+        try:
+            with log_capture.collect([]), torch.inference_mode():
+                compiled(*inputs.args, **inputs.kwargs)
+        except Exception as error:  # a missing compiler, or a model that it cannot take
+            self.notes.append(f"torch.compile failed and is left out: {first_line(error)}")
+        else:
+            self._add(Series("torch.compile", "compiled torch", precision), compiled)
+
+    def _measure(self, call: Call, seconds: float, **options: int) -> Measurement:
+        models = {name: model for name, model in self.models.items() if _takes(model, call)}
+        first = next(iter(call.shapes.values()), ())
+        ms = interleaved(models, call, self.device, seconds, **options)
+        return Measurement(call.shapes, ms, first[0] if first else 1)
+
+    def _sweep_points(self, axis: str, start: Point) -> dict[int, Point]:
+        points: dict[int, Point] = {}
+        for profile in self.first.guard.space.profiles:
+            span = profile[axis]
+            spread = np.geomspace(max(span.min, 1), max(span.max, 1), _SWEEP_POINTS)
+            held = {name: profile[name].nearest(size) for name, size in start.items()}
+            points = {
+                size: held | {axis: size} for size in (span.opt, *map(span.nearest, spread))
+            } | points
+        return dict(sorted(points.items()))
+
+    def run(self, call: Call, axes: list[str], seconds: float) -> Timings:
+        space = self.first.guard.space
+        start = space.point_of(call.shapes) or {}
+        planned = {axis: self._sweep_points(axis, start) for axis in axes}
+        count = sum(map(len, planned.values()))
+        self.progress(0.0, "timing one shape")
+        main = self._measure(call, seconds * (0.4 if count else 1), min_rounds=_MAIN_ROUNDS)
+        sweeps, done = [], 0
+        for axis, points in planned.items():
+            measured: dict[int, Measurement] = {}
+            deadline = time.perf_counter() + 2 * seconds / len(planned)
+            for size, point in points.items():
+                self.progress(0.4 + 0.55 * done / count, f"{space.describe(axis)} at {size}")
+                done += 1
+                if time.perf_counter() > deadline and len(measured) > 1:
+                    self.notes.append(
+                        f"Time ran out before {space.describe(axis)} reached {size}; raise "
+                        "seconds=."
+                    )
+                    break
+                measured[size] = self._measure(
+                    samples.resized(call, space.shapes_at(point)), 0.6 * seconds / count
+                )
+            sweeps.append(
+                Sweep(space.describe(axis), tuple(p[axis] for p in space.profiles), measured)
+            )
+        self.progress(0.95, "timing segments")
+        clones: dict[str, Any] = {name: self.models[name] for name in self.converted}
+        call = call.moved(self.device)
+        segments = {name: segment_times(clone, call, self.device) for name, clone in clones.items()}
+        layers = {
+            name: layer_times(clone, call) for name, clone in clones.items() if clone.target.gpu
+        }
+        self.progress(1.0, "done")
+        hardware = (
+            self.first.target.hardware
+            if self.first.target.gpu
+            else f"{torch.get_num_threads()} CPU threads"
+        )
+        return Timings(
+            tuple(self.series), main, tuple(sweeps), segments, layers, hardware, tuple(self.notes)
+        )
+
+
+def _takes(model: Any, call: Call) -> bool:
+    try:
+        if isinstance(model, CompiledModel):
+            model.guard.check(call.args, call.kwargs)
+    except InputError:
+        return False
+    return True

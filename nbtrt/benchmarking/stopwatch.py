@@ -1,0 +1,73 @@
+"""Times calls fairly: warmed up, interleaved, and by CUDA events on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from nbtrt.core.calls import Call
+
+WARM_UP = 2
+MIN_ROUNDS, MAX_ROUNDS = 3, 2000
+
+
+class Stopwatch:
+    """Sums the time of named laps: by CUDA events on a GPU, and by the clock otherwise."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._laps: list[tuple[Any, Any, Any]] = []
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    @contextlib.contextmanager
+    def lap(self, key: Any) -> Iterator[None]:
+        start = self._now()
+        yield
+        self._laps.append((key, start, self._now()))
+
+    def read(self) -> dict[Any, float]:
+        """Milliseconds for each key since the last reading. On a GPU this waits for the work."""
+        totals: dict[Any, float] = defaultdict(float)
+        for key, start, end in self._laps:
+            if self._on_gpu:
+                end.synchronize()
+            totals[key] += start.elapsed_time(end) if self._on_gpu else (end - start) * 1e3
+        self._laps.clear()
+        return totals
+
+
+def interleaved(
+    models: Mapping[str, Callable[..., Any]],
+    call: Call,
+    device: torch.device,
+    seconds: float,
+    min_rounds: int = MIN_ROUNDS,
+) -> dict[str, tuple[float, ...]]:
+    """One call of each model per round, in rotating order, so that drift meets them all alike."""
+    watch, names = Stopwatch(device), list(models)
+    calls = {name: call.moved(device) for name in names}
+    times: dict[str, list[float]] = {name: [] for name in names}
+    deadline = 0.0
+    for number in range(-WARM_UP, MAX_ROUNDS):
+        if number == 0:
+            deadline = time.perf_counter() + seconds
+        elif number >= min_rounds and time.perf_counter() >= deadline:
+            break
+        turn = number % len(names)
+        for name in names[turn:] + names[:turn]:
+            with watch.lap(name):
+                models[name](*calls[name].args, **calls[name].kwargs)
+            elapsed = watch.read()[name]
+            times[name] += [elapsed] if number >= 0 else []
+    return {name: tuple(values) for name, values in times.items()}

@@ -1,0 +1,170 @@
+"""The result of a benchmark, as plain data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.formatting import format_shapes, table
+from nbtrt.shapes.ranges import Range
+
+_RESAMPLES = 1000
+
+
+def percentile(values: Sequence[float], p: float) -> float:
+    """As trtexec takes it: one of the values, with no interpolation."""
+    return sorted(values)[
+        max(len(values) - 1 - math.floor(round((1 - p / 100) * len(values), 9)), 0)
+    ]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One of the things that a benchmark times."""
+
+    name: str
+    executor: str
+    precision: str
+    is_converted: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}: {self.executor}, {self.precision}"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Every series at one shape. Run i of each series belongs to the same interleaved round."""
+
+    shapes: dict[str, tuple[int, ...]]
+    ms: dict[str, tuple[float, ...]]
+    batch: int = 1  # the size of the first input's axis 0
+
+    def median(self, name: str) -> float:
+        return float(np.median(self.ms[name]))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One ranged axis walked from end to end, with the others held."""
+
+    axis: str
+    ranges: tuple[Range, ...]
+    points: dict[int, Measurement]
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """The baseline's median over the series', with a 95 % bootstrap interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    def in_words(self) -> str:
+        if self.low <= 1 <= self.high:
+            return (
+                f"no clear difference ({self.ratio:.2f}×, 95% interval {self.low:.2f} to "
+                f"{self.high:.2f})"
+            )
+        if self.ratio > 1:
+            return f"{self.ratio:.2f}× faster (95% interval {self.low:.2f} to {self.high:.2f})"
+        return (
+            f"{1 / self.ratio:.2f}× SLOWER (95% interval {1 / self.high:.2f} to {1 / self.low:.2f})"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Timings:
+    """The result of `nbtrt.benchmark`."""
+
+    series: tuple[Series, ...]
+    main: Measurement
+    sweeps: tuple[Sweep, ...] = ()
+    segments: dict[str, dict[str, float]] = field(default_factory=dict)  # series, segment, ms
+    layers: dict[str, dict[str, float]] = field(default_factory=dict)  # series, module, ms
+    hardware: str = ""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def title(self) -> str:
+        executors = dict.fromkeys(s.executor for s in self.series if s.is_converted)
+        return f"{' and '.join(executors)} on {self.hardware}"
+
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        """One record for each timed call, ready for `pandas.DataFrame`."""
+        places = [(None, None, self.main)]
+        places += [(s.axis, size, m) for s in self.sweeps for size, m in s.points.items()]  # type: ignore[misc]
+        return [
+            {
+                "series": s.name,
+                "executor": s.executor,
+                "precision": s.precision,
+                "axis": axis,
+                "size": size,
+                "shapes": m.shapes,
+                "ms": ms,
+            }
+            for axis, size, m in places
+            for s in self.series
+            for ms in m.ms.get(s.name, ())
+        ]
+
+    def speedup(self, name: str | None = None, baseline: str | None = None) -> Speedup:
+        """By default, of the first converted module over the first series."""
+        name = name or next(s.name for s in self.series if s.is_converted)
+        baseline = baseline or self.series[0].name
+        for wanted in (name, baseline):
+            if wanted not in self.main.ms:
+                raise OptionError(
+                    f"There is no series {wanted}.{did_you_mean(wanted, self.main.ms)}"
+                )
+        ours, theirs = np.array(self.main.ms[name]), np.array(self.main.ms[baseline])
+        rounds = np.random.default_rng(0).integers(len(ours), size=(_RESAMPLES, len(ours)))
+        ratios = np.median(theirs[rounds], axis=1) / np.median(ours[rounds], axis=1)
+        low, high = np.quantile(ratios, [0.025, 0.975])
+        return Speedup(float(np.median(theirs) / np.median(ours)), float(low), float(high))
+
+    def verdicts(self) -> list[str]:
+        base = self.series[0]
+        return [
+            f"{s.name} ({s.executor}, {s.precision}) against {base.name} ({base.precision}): "
+            f"{self.speedup(s.name).in_words()}"
+            for s in self.series[1:]
+        ]
+
+    def rows(self) -> list[tuple[str, ...]]:
+        header = ("series", "runs in", "precision", "p50 ms", "p90 ms", "p99 ms", "runs")
+        return [header] + [
+            (
+                s.name,
+                s.executor,
+                s.precision,
+                *(f"{percentile(ms, p):.3f}" for p in (50, 90, 99)),
+                str(len(ms)),
+            )
+            for s in self.series
+            for ms in [self.main.ms[s.name]]
+        ]
+
+    def __repr__(self) -> str:
+        header, *rows = self.rows()
+        heading = f"{self.title}, at {format_shapes(self.main.shapes)}"
+        return "\n".join([heading, table(header, rows), *self.verdicts(), *self.notes])
+
+    def plot(self, kind: str = "all") -> Any:
+        """A matplotlib figure: distribution, latency, throughput, segments, layers or all."""
+        from nbtrt.widgets.plots import timings_figure
+
+        return timings_figure(self, kind)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from nbtrt.widgets.latency import timings_html
+
+        return {"text/plain": repr(self), "text/html": timings_html(self)}

@@ -1,1 +1,0 @@
-"""NVIDIA's parser and builder, and the machine that they build for."""

@@ -1,0 +1,108 @@
+"""The cache on disk: plans, verdicts, and TensorRT's own timing and kernel caches.
+
+An entry is one file, renamed into place, that begins with its own checksum. So kernels need no
+lock, and anything that goes wrong is a miss.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from nbtrt.core.files import replacing
+from nbtrt.core.settings import parse_bytes
+from nbtrt.core.version import __version__
+
+DEFAULT_SIZE = "8G"
+_OURS = re.compile(r"\.?[0-9a-f]{64}\.entry(\.[0-9a-f]{8}\.tmp)?")
+
+
+def key_of(*parts: Any) -> str:
+    text = json.dumps([__version__, *parts], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class Cache:
+    """Bytes by key, in a folder that any number of kernels can share."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+        default = platformdirs.user_cache_dir("nbtrt")
+        self.folder = Path(os.environ.get("NBTRT_CACHE_DIR") or default).expanduser()
+        self.cap = parse_bytes(
+            os.environ.get("NBTRT_CACHE_SIZE") or DEFAULT_SIZE, "NBTRT_CACHE_SIZE"
+        )
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{key}.entry"
+
+    def has(self, key: str) -> bool:
+        return self.enabled and os.path.exists(self._path(key))
+
+    def get(self, key: str) -> bytes | None:
+        if not self.enabled:
+            return None
+        try:
+            with self._path(key).open("rb", buffering=0) as file:
+                checksum, data = file.read(32), file.readall()
+        except OSError:
+            return None
+        if checksum != _checksum(key, data):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self._path(key))  # eviction goes by last use
+        return data
+
+    def put(self, key: str, data: bytes) -> None:
+        if not self.enabled or len(data) + 32 > self.cap:
+            return
+        with contextlib.suppress(OSError):
+            # Plans are native code, so other users must not be able to plant one.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.shrink_to(self.cap - len(data) - 32)
+            with replacing(self._path(key), durable=False) as file:
+                file.write(_checksum(key, data))
+                file.write(data)
+
+    def _entries(self) -> list[tuple[float, int, Path]]:
+        found = []
+        with contextlib.suppress(OSError):
+            for path in self.folder.iterdir():
+                with contextlib.suppress(OSError):  # another kernel has just removed it
+                    if _OURS.fullmatch(path.name):
+                        status = path.stat()
+                        found.append((status.st_mtime, status.st_size, path))
+        return sorted(found)
+
+    def size(self) -> int:
+        return sum(size for _, size, _ in self._entries())
+
+    def shrink_to(self, limit: int) -> int:
+        """Remove the entries that were used longest ago. Returns the bytes freed."""
+        entries = self._entries()
+        excess, freed = sum(size for _, size, _ in entries) - limit, 0
+        for _, size, path in entries:
+            if freed >= excess:
+                break
+            with contextlib.suppress(OSError):
+                path.unlink()
+                freed += size
+        return freed
+
+
+def _checksum(key: str, data: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(data)
+    return digest.digest()
+
+
+def clear_cache() -> int:
+    """Empty nbtrt's cache on disk. Returns the bytes freed."""
+    return Cache().shrink_to(-1)

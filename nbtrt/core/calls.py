@@ -1,0 +1,188 @@
+"""A call of a module, with a name for each tensor in it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtrt.core.errors import InputError, OptionError, did_you_mean
+from nbtrt.core.structure import flatten, map_tensors, mappings_in
+
+_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+def signature_of(forward: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(forward)
+    except (TypeError, ValueError):
+        return _ANYTHING
+
+
+def argument_names(signature: inspect.Signature, count: int, keywords: Sequence[str]) -> list[str]:
+    """Names for `count` positional arguments and then the keywords; `*args` gives `args.0`."""
+    parameters = signature.parameters.values()
+    try:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        unknown = [key for key in keywords if key not in signature.parameters]
+        hint = did_you_mean(unknown[0], signature.parameters) if unknown else ""
+        names = ", ".join(signature.parameters)
+        raise InputError(f"The call does not fit forward({names}): {error}.{hint}") from None
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "")
+    return [*named[:count], *(f"{rest}.{i}" for i in range(count - len(named))), *keywords]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """The arguments of one call of a model, with its tensors named by their paths."""
+
+    signature: inspect.Signature
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @classmethod
+    def of(cls, signature: inspect.Signature, args: Any, kwargs: Any = None) -> Call:
+        """From `convert`'s arguments."""
+        if isinstance(args, torch.Tensor):
+            args = (args,)
+        if args is None:
+            args = ()
+        if not isinstance(args, tuple | list):
+            cure = "kwargs=" if isinstance(args, Mapping) else "a tuple, as in (value,)"
+            raise OptionError(
+                "args must be a tensor, or a tuple or list of the positional arguments; got "
+                f"{type(args).__name__}. Pass it as {cure}."
+            )
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise OptionError(f"kwargs must be a dict; got {type(kwargs).__name__}.")
+        return cls(signature, tuple(args), dict(kwargs or {}))
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        names = argument_names(self.signature, len(self.args), list(self.kwargs))
+        return dict(zip(names, (*self.args, *self.kwargs.values()), strict=True))
+
+    @functools.cached_property
+    def leaves(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in self.arguments.items():
+            leaves, layout = flatten(value)
+            found.update(zip(layout.paths(name), leaves, strict=True))
+        return found
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: x for name, x in self.leaves.items() if isinstance(x, torch.Tensor)}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> Call:
+        """The same call on other tensors, given in the order of `self.tensors`."""
+        supply = iter(tensors)
+        args, kwargs = map_tensors(lambda _: next(supply), (self.args, self.kwargs))
+        return Call(self.signature, args, kwargs)
+
+    def copy(self, device: torch.device | None = None) -> Call:
+        """A call that the module may change in place."""
+        tensors = self.tensors.values()
+        return self.with_tensors(x.detach().to(device or x.device, copy=True) for x in tensors)
+
+    def moved(self, device: torch.device) -> Call:
+        """A copy on `device`. In a call on a GPU, CPU tensors are there on purpose, and stay."""
+        tensors = self.tensors.values()
+        is_mixed = any(x.is_cuda for x in tensors)
+        places = (x.device if is_mixed and x.is_cpu else device for x in tensors)
+        return self.with_tensors(
+            x.detach().to(at, copy=True) for x, at in zip(tensors, places, strict=True)
+        )
+
+    def placed_like(self, other: Call) -> Call:
+        pairs = zip(self.tensors.values(), other.tensors.values(), strict=True)
+        return self.with_tensors(x.to(like.device) for x, like in pairs)
+
+    def with_keys_reversed(self) -> Call | None:
+        """None if the call has no dict whose order could matter."""
+        leaves, layout = flatten((self.args, self.kwargs))
+        args, kwargs = layout.build(iter(leaves))
+        loose = [key for key in kwargs if key not in self.signature.parameters]
+        named = {key: value for key, value in kwargs.items() if key not in loose}
+        other = Call(self.signature, args, named | {key: kwargs[key] for key in reversed(loose)})
+        for mapping in mappings_in((args, list(kwargs.values()))):
+            for key in reversed(list(mapping)):
+                mapping[key] = mapping.pop(key)
+        return other if other.key_order != self.key_order else None
+
+    @property
+    def key_order(self) -> list[str]:
+        """The leaves' names, in an order that only the call's dicts and `**kwargs` decide."""
+        named = list(self.signature.parameters)
+        roots = {path: path.partition(".")[0] for path in self.leaves}
+        return sorted(
+            roots, key=lambda p: named.index(roots[p]) if roots[p] in named else len(named)
+        )
+
+    def like(self, item: Any) -> Call:
+        """A call of this form from a DataLoader's item, which may carry labels as well."""
+        if isinstance(item, Call):
+            return item
+        wanted = self.tensors
+        if isinstance(item, Mapping) and wanted.keys() <= item.keys():
+            given = [item[name] for name in wanted]
+        else:
+            given = [x for x in flatten(item)[0] if isinstance(x, torch.Tensor | np.ndarray)]
+        tensors = [torch.as_tensor(x) for x in given[: len(wanted)]]
+        forms = [[(x.dtype, x.dim()) for x in side] for side in (tensors, wanted.values())]
+        if forms[0] != forms[1]:
+            raise OptionError(
+                f"Each item must hold the call's tensors, {describe(wanted)}; one holds "
+                f"{describe(dict(zip(wanted, tensors, strict=False))) or 'none'}. "
+                "Give batches of the same dtype and rank as the example."
+            )
+        return self.with_tensors(tensors)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def describe(tensors: Mapping[str, torch.Tensor]) -> str:
+    return ", ".join(f"{name} {dtype_name(x.dtype)}{list(x.shape)}" for name, x in tensors.items())
+
+
+def frozen_copy(value: Any) -> Any:
+    """So that a later change to the user's own array or object is seen as one."""
+    if callable(value) or not (isinstance(value, np.ndarray | set) or hasattr(value, "__dict__")):
+        return value
+    try:
+        copied = copy.deepcopy(value)
+    except Exception:  # it holds a lock or a file, so only its identity can be compared
+        return value
+    return copied if same_value(copied, value) else value
+
+
+def same_value(first: Any, second: Any, depth: int = 0) -> bool:
+    """Equality for frozen arguments: 1, 1.0 and True differ, and NaN equals itself."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or isinstance(first, torch.Tensor):
+        return False
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    if type(first).__eq__ is object.__eq__ and not callable(first) and depth < 4:
+        ours, theirs = (getattr(x, "__dict__", None) for x in (first, second))
+        if ours and theirs and ours.keys() == theirs.keys():
+            return all(same_value(value, theirs[key], depth + 1) for key, value in ours.items())
+    try:
+        return bool(first == second or (first != first and second != second))
+    except (TypeError, ValueError, RuntimeError):
+        return False

@@ -1,0 +1,35 @@
+"""Numbers, shapes and tables as text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+
+def percent(share: float) -> str:
+    """Never 100 % for less than all, nor 0 % for more than none."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    tenths = min(math.floor(share * 1000 + 1e-9), 999)
+    return f"{tenths / 10:.1f}%" if tenths else "<0.1%"
+
+
+def byte_size(count: float) -> str:
+    unit, name = next(
+        (u, n) for u, n in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= u or u == 1e3
+    )
+    return f"{count / unit:.1f} {name}"
+
+
+def plural(count: float, noun: str) -> str:
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
+
+
+def format_shapes(shapes: dict[str, tuple[int, ...]]) -> str:
+    return ", ".join(f"{k} {'×'.join(map(str, v)) or 'scalar'}" for k, v in shapes.items())
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
+    return "\n".join(lines)

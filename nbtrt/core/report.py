@@ -1,0 +1,163 @@
+"""What a conversion found, as plain data. It holds no tensor and no engine."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from nbtrt.core.formatting import byte_size, percent, plural, table
+from nbtrt.core.report_rows import STATUSES, Accuracy, OpRow, SegmentRow, by_op
+
+_SITES_SHOWN = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What a conversion built, op by op and engine by engine, and how accurate it is."""
+
+    model: str
+    ops: tuple[OpRow, ...]
+    segments: tuple[SegmentRow, ...] = ()
+    accuracy: Accuracy = field(default_factory=Accuracy)
+    shapes: tuple[dict[str, str], ...] = ()  # the profiles, as `convert` takes them
+    precision: str = "fp32"  # the one in which most FLOPs run
+    builder: str = ""
+    executor: str = ""
+    hardware: str = ""
+    notices: tuple[str, ...] = ()
+    log: tuple[str, ...] = ()  # what the exporter and TensorRT printed
+    builds: int = 0  # how often NVIDIA's builder ran; 0 if the cache had every plan
+    seconds: float = 0.0
+
+    def counts(self, by_flops: bool = False) -> dict[str, float]:
+        totals = dict.fromkeys(STATUSES, 0.0)
+        for row in self.ops:
+            totals[row.status] += row.flops if by_flops else row.count
+        return totals
+
+    @property
+    def coverage(self) -> float:
+        """The share of the computing ops that run in engines; 1.0 only if all do."""
+        counts = self.counts()
+        return 1 - counts["torch"] / sum(counts.values()) if self.ops else 1.0
+
+    @property
+    def flop_coverage(self) -> float:
+        flops = self.counts(by_flops=True)
+        return 1 - flops["torch"] / sum(flops.values()) if any(flops.values()) else self.coverage
+
+    @property
+    def engine_count(self) -> int:
+        return sum(segment.runs_in == "tensorrt" for segment in self.segments)
+
+    @property
+    def plan_bytes(self) -> int:
+        return sum(segment.plan_bytes for segment in self.segments)
+
+    @property
+    def activation_bytes(self) -> int | None:
+        """Of all the engines, each of which has memory of its own."""
+        sizes = [s.activation_bytes for s in self.segments if s.runs_in == "tensorrt"]
+        return None if None in sizes or not sizes else sum(filter(None, sizes))
+
+    @property
+    def precision_shares(self) -> dict[str, float]:
+        """The share of the estimated FLOPs at each precision, largest first."""
+        flops: dict[str, float] = {}
+        for row in (row for row in self.ops if row.precision and row.flops):
+            flops[row.precision] = flops.get(row.precision, 0.0) + row.flops
+        ranked = sorted(flops, key=flops.__getitem__, reverse=True)
+        return {name: flops[name] / sum(flops.values()) for name in ranked} or {self.precision: 1.0}
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Report:
+        segments = (
+            SegmentRow(**{**s, "inputs": tuple(s["inputs"]), "outputs": tuple(s["outputs"])})
+            for s in data["segments"]
+        )
+        nested = {
+            "ops": tuple(OpRow(**row) for row in data["ops"]),
+            "segments": tuple(segments),
+            "accuracy": Accuracy.from_dict(data["accuracy"]),
+            **{name: tuple(data[name]) for name in ("shapes", "notices", "log")},
+        }
+        return cls(**{**data, **nested})
+
+    def __repr__(self) -> str:
+        return report_text(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from nbtrt.widgets.report_html import report_html
+
+        return {"text/plain": repr(self), "text/html": report_html(self)}
+
+
+def precision_text(report: Report) -> str:
+    shares = report.precision_shares
+    if len(shares) == 1:
+        return next(iter(shares))
+    return " + ".join(f"{percent(share)} {name}" for name, share in shares.items())
+
+
+def memory_text(sized: Report | SegmentRow) -> str:
+    plan = f"plan {byte_size(sized.plan_bytes)}"
+    size = sized.activation_bytes
+    return plan if size is None else f"{plan}, activations {byte_size(size)}"
+
+
+def engines_text(report: Report) -> str:
+    return f"{plural(report.engine_count, 'engine')} ({memory_text(report)})"
+
+
+def unfused_attention_notice(layers: int, is_narrow: bool) -> str:
+    cure = (
+        "See what was kept in float32, and why."
+        if is_narrow
+        else 'precision="fp16" (--precision fp16) fuses it.'
+    )
+    return (
+        f"Attention is unfused in {plural(layers, 'layer')}: TensorRT has no fused kernel for "
+        f"float32, so activation memory grows with the square of the length. {cure}"
+    )
+
+
+def report_text(report: Report) -> str:
+    lines = [
+        f"{report.model}: {percent(report.coverage)} of ops and {percent(report.flop_coverage)} of "
+        f"FLOPs in {engines_text(report)}, {precision_text(report)}",
+        f"Built by {report.builder}; runs in {report.executor}",
+        str(report.accuracy),
+        *(f"Notice: {notice}" for notice in report.notices),
+    ]
+    groups = by_op(report.ops)
+    rows = [
+        (
+            sites[0].op,
+            str(sum(site.count for site in sites)),
+            sites[0].status,
+            (sites[0].module or "(top)") + (f" +{len(sites) - 1}" if len(sites) > 1 else ""),
+            sites[0].source,
+            sites[0].reason,
+        )
+        for sites in groups
+    ]
+    lines += ["", table(("op", "count", "status", "module", "source", "reason"), rows)]
+    causes: dict[tuple[str, str], list[OpRow]] = {}
+    for row in (row for row in report.ops if row.status == "torch"):
+        causes.setdefault((row.reason, row.detail), []).append(row)
+    lines += ["", "Not in TensorRT:"] if causes else []
+    for sites in causes.values():
+        lines += map(OpRow.in_full, sites[:_SITES_SHOWN])
+        if len(sites) > _SITES_SHOWN:
+            lines.append(f"... and {len(sites) - _SITES_SHOWN} more with this cause, in report.ops")
+    kept = [row for row in report.ops if row.precision_note]
+    lines += ["", "Kept in float32:"] if kept else []
+    for sites in by_op(kept):
+        where = f"in {sites[0].module or '(top)'}" + (
+            f" +{len(sites) - 1}" if len(sites) > 1 else ""
+        )
+        lines.append(f"{sites[0].op} {where} at {sites[0].source}: {sites[0].precision_note}")
+    return "\n".join(lines)

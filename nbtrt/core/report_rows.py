@@ -1,0 +1,165 @@
+"""The records that a report is made of, as plain data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbtrt.core.formatting import format_shapes
+
+STATUSES = ("torch", "rewritten", "native")  # blockers first
+
+
+@dataclass(frozen=True)
+class OpRow:
+    """The calls of one op from one line of one module."""
+
+    op: str
+    count: int
+    status: str
+    reason: str = ""
+    module: str = ""
+    source: str = ""
+    code: str = ""  # the text of the source line
+    detail: str = ""  # the words of TensorRT, or of whatever else refused
+    cure: str = ""
+    flops: float = 0.0
+    precision_note: str = ""  # why it stays in float32 under a lower precision
+    precision: str = ""  # as built; none for an op on integers, or one with nothing left to compute
+
+    def in_full(self) -> str:
+        """One blocker in full, as errors and the text report give it."""
+        place = " ".join(
+            filter(None, [self.module and f"in {self.module}", self.source and f"at {self.source}"])
+        )
+        lines = [f"{self.op}{f' ×{self.count}' if self.count > 1 else ''} {place}: {self.reason}"]
+        labelled = (("line", self.code), ("detail", self.detail), ("try", self.cure))
+        return "\n".join(lines + [f"    {label}: {text}" for label, text in labelled if text])
+
+
+@dataclass(frozen=True)
+class SegmentRow:
+    """A stretch of the model that runs in one place; `runs_in` is "tensorrt" or "torch"."""
+
+    runs_in: str
+    ops: int
+    flops: float
+    first: str
+    last: str
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    plan_bytes: int = 0
+    activation_bytes: int | None = None  # at the profiles' maxima; None if the builder is silent
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """The worst of one output over every check. `histogram[i]` counts errors up to `edges[i]`."""
+
+    name: str
+    max_abs: float
+    max_rel: float
+    cosine: float
+    rtol: float
+    atol: float
+    histogram: tuple[int, ...] = ()
+
+    edges = tuple(10.0**power for power in range(-9, 3))
+
+
+@dataclass(frozen=True)
+class Check:
+    """One input on which the converted model was compared with the original."""
+
+    label: str
+    shapes: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """`passed` is None if verification was off, or if any engine's graph was not really run."""
+
+    passed: bool | None = None
+    executor: str = ""
+    outputs: tuple[OutputError, ...] = ()
+    checks: tuple[Check, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def shapes(self) -> list[dict[str, tuple[int, ...]]]:
+        return [check.shapes for check in self.checks]
+
+    @property
+    def max_abs(self) -> float:
+        return max((output.max_abs for output in self.outputs), default=0.0)
+
+    @property
+    def verdict(self) -> str:
+        if not self.checks:
+            return "not verified"
+        word = {True: "passed", False: "failed", None: "partly unverified"}[self.passed]
+        return (
+            f"{word} on {self.executor}: {len(self.checks)} checks, largest error "
+            f"{self.max_abs:.1e}"
+        )
+
+    def __str__(self) -> str:
+        lines = [f"Accuracy: {self.verdict}"]
+        lines += [f"  checked {c.label}: {format_shapes(c.shapes)}" for c in self.checks]
+        return "\n".join(lines + [f"  {note}" for note in self.notes])
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Accuracy:
+        return cls(
+            data["passed"],
+            data["executor"],
+            tuple(
+                OutputError(**{**o, "histogram": tuple(o["histogram"])}) for o in data["outputs"]
+            ),
+            tuple(
+                Check(c["label"], {name: tuple(shape) for name, shape in c["shapes"].items()})
+                for c in data["checks"]
+            ),
+            tuple(data["notes"]),
+        )
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """How far the last result of one run of a module is from torch's."""
+
+    module: str
+    op: str
+    source: str
+    max_abs: float
+    relative: float  # the error's norm over the result's
+    diverges: bool  # beyond the default tolerance of the precision, or a stricter one of the user's
+
+
+def merged(rows: Iterable[OpRow]) -> tuple[OpRow, ...]:
+    """Rows that differ only in their totals become one; blockers come first."""
+    counts: Counter[OpRow] = Counter()
+    flops: dict[OpRow, float] = {}
+    for row in rows:
+        key = replace(row, count=0, flops=0.0)
+        counts[key] += row.count
+        flops[key] = flops.get(key, 0.0) + row.flops
+    joined = (replace(key, count=count, flops=flops[key]) for key, count in counts.items())
+    return tuple(sorted(joined, key=lambda row: STATUSES.index(row.status)))
+
+
+def by_op(rows: Iterable[OpRow]) -> list[list[OpRow]]:
+    """The call sites of each op and status: blockers first, then the most frequent."""
+    groups: dict[tuple[str, str], list[OpRow]] = {}
+    for row in rows:
+        groups.setdefault((row.status, row.op), []).append(row)
+    return sorted(
+        groups.values(),
+        key=lambda sites: (
+            STATUSES.index(sites[0].status),
+            -sum(s.count for s in sites),
+            sites[0].op,
+        ),
+    )

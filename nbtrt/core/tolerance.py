@@ -1,0 +1,46 @@
+"""How far one tensor may be from another. docs/accuracy.md gives the reasons."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+MASK_VALUE = 1e30  # a magnitude from here on stands for "masked", and is no measure of the rest
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An element may be off by `rtol` of itself, plus `share` of the output's typical magnitude."""
+
+    rtol: float
+    share: float
+    atol: float | None = None  # the user's, which takes the place of `share`
+    rms: float | None = None  # a limit on the error's norm, relative to the output's
+    slight: float = 0.0  # up to this share of the output's norm, an error may be mere rounding
+
+    def absolute(self, expected: torch.Tensor) -> float:
+        return self.share * typical_magnitude(expected) if self.atol is None else self.atol
+
+    def inner_slack(self, expected: torch.Tensor) -> float:
+        """More room for a value inside the model, where a few channels dwarf the typical one."""
+        return self.share * peak(expected) / 4 if self.atol is None else 0.0
+
+
+def typical_magnitude(tensor: torch.Tensor) -> float:
+    """The 90th percentile of the non-zero magnitudes: blind to mask values, and to sparsity."""
+    flat = tensor.reshape(-1)
+    for sample in (flat[:: len(flat) // 4096 | 1], flat):
+        magnitudes = sample.abs().double()
+        magnitudes = magnitudes[(magnitudes > 0) & (magnitudes < MASK_VALUE)]
+        if len(magnitudes) >= 64 or (len(magnitudes) and sample is flat):
+            return float(magnitudes.kthvalue(len(magnitudes) - len(magnitudes) // 10).values)
+    return 0.0
+
+
+def peak(tensor: torch.Tensor) -> float:
+    """The largest magnitude of a float tensor, mask values aside; 0 for any other tensor."""
+    if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return 0.0
+    magnitudes = tensor.abs().float()
+    return float(magnitudes.where(magnitudes < MASK_VALUE, 0).max())

@@ -1,0 +1,97 @@
+"""The decisions of a conversion as one immutable value: where and how each op runs, and why."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+
+from nbtrt.ir.graph import Op
+
+
+class TranslationStrategy(enum.Enum):
+    """The ways to translate an op, in the order that they are tried."""
+
+    CONVERTER = "the user's converter"
+    USUAL = "a built-in rewrite where one applies, else onnxscript's translation"
+    DECOMPOSED = "torch's decomposition into core ops"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why an op cannot run as it was meant to, in the report's words."""
+
+    reason: str
+    cure: str = ""
+    detail: str = ""
+    is_blocker: bool = True  # False where staying in torch is a choice
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An op that the builder or the verification has found at fault."""
+
+    op: Op
+    refusal: Refusal
+    is_any_translations: bool = False  # so trying the next one would be a wasted build
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How one op runs. The fields from `is_too_small` on record what the last plan made of it."""
+
+    # The first is in use and the rest are in reserve. With none, the op runs in torch.
+    strategies: tuple[TranslationStrategy, ...] = (TranslationStrategy.USUAL,)
+    refusal: Refusal | None = None  # why it runs in torch
+    first_failure: Refusal | None = None  # of a translation
+    pin: str = ""  # why it must stay in float32
+    rewrite: str = ""  # why it counts as rewritten
+    is_too_small: bool = False  # it could run in an engine, but not in one worth launching
+    precision: str = ""
+    is_narrowed: bool = False  # some node of it is below float32
+    precision_note: str = ""
+
+    @property
+    def in_engine(self) -> bool:
+        return bool(self.strategies) and not self.is_too_small
+
+    def in_torch(self, refusal: Refusal) -> Decision:
+        return replace(self, strategies=(), refusal=refusal)
+
+    def with_next_strategy(self, failure: Refusal | None) -> Decision:
+        first, rest = self.first_failure or failure, self.strategies[1:]
+        return replace(self, strategies=rest, first_failure=first, refusal=None if rest else first)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A decision for each op, by its name, so it also fits a new trace of the same model."""
+
+    precision: str
+    decisions: Mapping[str, Decision] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "decisions", MappingProxyType(dict(self.decisions)))
+
+    def __getitem__(self, op: Op) -> Decision:
+        return self.decisions.get(op.name) or Decision()
+
+    def changed(self, decisions: Mapping[Op, Decision]) -> Assignment:
+        named = {op.name: decision for op, decision in decisions.items()}
+        return replace(self, decisions={**self.decisions, **named})
+
+    def amended(self, findings: Iterable[Finding]) -> Assignment:
+        """Each op takes one step back: to float32, to another translation, or to torch."""
+        return self.changed({found.op: self._after(found) for found in findings})
+
+    def _after(self, found: Finding) -> Decision:
+        decision, refusal = self[found.op], found.refusal
+        if not decision.strategies:
+            return decision
+        if decision.is_narrowed:
+            pin = f"in {self.precision} {refusal.reason}: {refusal.detail}"
+            return replace(decision, pin=pin, is_narrowed=False)
+        if found.is_any_translations:
+            return decision.in_torch(refusal)
+        return decision.with_next_strategy(refusal)

@@ -1,0 +1,44 @@
+"""All that an engine is built from: its ONNX graph, its inputs and outputs, and their ranges."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import onnx.parser
+import torch
+
+from nbtrt.ir.onnx_graph import OnnxGraph
+
+Shape = tuple[int, ...]
+Corners = tuple[Shape, Shape, Shape]  # min, opt, max
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A dynamic axis is -1."""
+
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    is_size: bool = False  # a scalar that sets shapes; its profile gives a range of values
+
+
+@dataclass(frozen=True, eq=False)
+class EngineSpec:
+    """The builder's input: a graph, its inputs and outputs, and their ranges."""
+
+    graph: OnnxGraph
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # One for each of the module's profiles, naming the dynamic inputs. None are needed without any.
+    profiles: tuple[dict[str, Corners], ...]
+
+    def with_graph(self, graph: OnnxGraph) -> EngineSpec:
+        return replace(self, graph=graph)
+
+
+def trivial_spec() -> EngineSpec:
+    """One Relu, which any working TensorRT builds."""
+    text = '<ir_version: 10, opset_import: ["": 20]> g (float[4] x) => (float[4] y) { y = Relu(x) }'
+    x, y = (TensorSpec(name, torch.float32, (4,)) for name in "xy")
+    return EngineSpec(OnnxGraph(onnx.parser.parse_model(text)), (x,), (y,), ())

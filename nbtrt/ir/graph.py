@@ -1,0 +1,181 @@
+"""The captured model: ATen ops without side effects, over named values and symbolic sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbtrt.core.torch_private import named_arguments
+from nbtrt.shapes.ranges import Range
+from nbtrt.shapes.sizes import Dim, Size, evaluate, symbols_in
+
+
+@dataclass(frozen=True)
+class Value:
+    """An argument that is a tensor of the graph."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class RunDevice:
+    """Stands for any device that the trace baked in: the graph runs wherever it is put."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A dtype, and a shape whose sizes may be expressions."""
+
+    dtype: torch.dtype
+    shape: tuple[Dim, ...]
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+
+    def shape_at(self, point: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(evaluate(dim, point) for dim in self.shape)
+
+    def numel_at(self, point: Mapping[str, int]) -> int:
+        return math.prod(self.shape_at(point))
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the user's model."""
+
+    source: str = ""
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.source} (`{self.code}`)" if self.code else self.source or "an unknown line"
+
+
+@dataclass(frozen=True, eq=False)
+class OpOrigin:
+    """One op as the user wrote it. An in-place write may become several `Op`s of one site."""
+
+    op: str
+    module: str
+    line: Line
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One call of an operator. Each `Value` and `Size` in its arguments is filled in when run."""
+
+    name: str
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[str | None, ...]  # a name for each result that is a tensor
+    site: OpOrigin | None = None  # None for bookkeeping, which coverage does not count
+    # Sizes that depend on data and first show here: symbol, result, and axis (None: a number).
+    binds: tuple[tuple[str, int, int | None], ...] = ()
+    unused: frozenset[str] = frozenset()  # outputs that nothing reads, and no engine need compute
+
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        values = (x.name for x in walk((self.args, self.kwargs)) if isinstance(x, Value))
+        return tuple(dict.fromkeys(values))
+
+    @functools.cached_property
+    def sizes(self) -> tuple[Size, ...]:
+        return tuple(x for x in walk((self.args, self.kwargs)) if isinstance(x, Size))
+
+    @property
+    def results(self) -> list[str]:
+        return [name for name in self.outputs if name and name not in self.unused]
+
+    def argument(self, name: str) -> Any:
+        """The argument of that name in the op's schema; None if there is none."""
+        return named_arguments(self.target, self.args, self.kwargs).get(name)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Defined by torch or by nbtrt, and so the same in every process."""
+        return self.target.namespace in ("aten", "nbtrt")
+
+    @property
+    def is_random(self) -> bool:
+        if torch.Tag.nondeterministic_seeded not in self.target.tags:
+            return False
+        switches = (self.argument(name) for name in ("train", "training", "dropout_p"))
+        return all(switch is None or switch for switch in switches)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Something that the trace assumed about sizes."""
+
+    test: Any
+    line: Line
+
+
+@dataclass
+class Graph:
+    """A model as ops in running order, over values that each have one name and one type."""
+
+    inputs: list[str]
+    ops: list[Op]
+    outputs: list[Any]  # values, sizes and plain constants
+    types: dict[str, TensorType]
+    constants: dict[str, torch.Tensor]
+    # Inputs and buffers that forward changes, each with the value that it ends as.
+    updates: dict[str, str] = field(default_factory=dict)
+    conditions: list[Condition] = field(default_factory=list)
+    data_ranges: dict[str, Range] = field(default_factory=dict)
+    # The user's ops that no longer have an `Op` of their own, each with what became of it.
+    absorbed: dict[OpOrigin, str] = field(default_factory=dict)
+    cpu_outputs: tuple[int, ...] = ()  # results that a model on a GPU returns on the CPU
+
+    @property
+    def needed_at_end(self) -> set[str]:
+        returned = {x.name for x in self.outputs if isinstance(x, Value)}
+        return returned | set(self.updates.values())
+
+    def symbols_of(self, op: Op) -> set[str]:
+        """Every symbol in the op's arguments and in the shapes that it reads or writes."""
+        dims = (dim for name in (*op.inputs, *op.results) for dim in self.types[name].shape)
+        return set().union(*map(symbols_in, (*op.sizes, *dims)))
+
+    def downstream(self, ops: Iterable[Op]) -> list[Op]:
+        """These ops and all that read from them."""
+        found, tainted = set(ops), set[str]()
+        for op in self.ops:
+            if op in found or tainted.intersection(op.inputs):
+                found.add(op)
+                tainted.update(op.results)
+        return [op for op in self.ops if op in found]
+
+    def upstream(self, ops: Iterable[Op]) -> list[Op]:
+        """These ops and all that they read from."""
+        found, needed = set(ops), set[str]()
+        for op in reversed(self.ops):
+            if op in found or needed.intersection(op.results):
+                found.add(op)
+                needed.update(op.inputs)
+        return [op for op in self.ops if op in found]
+
+
+def walk(arguments: Any) -> Iterator[Any]:
+    """The leaves of an op's arguments or results."""
+    if isinstance(arguments, list | tuple | dict):
+        for child in arguments.values() if isinstance(arguments, dict) else arguments:
+            yield from walk(child)
+    else:
+        yield arguments
+
+
+def transform(arguments: Any, function: Callable[[Any], Any]) -> Any:
+    """An op's arguments with `function` applied to each leaf."""
+    if isinstance(arguments, dict):
+        return {key: transform(child, function) for key, child in arguments.items()}
+    if isinstance(arguments, list | tuple):
+        children = [transform(child, function) for child in arguments]
+        return children if isinstance(arguments, list) else tuple(children)
+    return function(arguments)

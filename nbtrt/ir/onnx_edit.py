@@ -1,0 +1,177 @@
+"""Edits an `OnnxGraph` through onnx-ir, whose values know their producer and their readers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from nbtrt.ir.onnx_graph import ONNX_TYPES, TORCH_TYPES, OnnxGraph
+from nbtrt.ir.provenance import node_name
+
+Node: TypeAlias = ir.Node
+Value: TypeAlias = ir.Value
+
+
+class Edit:
+    """A working copy of a graph. Weights stay torch tensors, and nothing copies them unasked."""
+
+    def __init__(self, source: OnnxGraph) -> None:
+        self._source = source
+        self._stored = {tensor.name: tensor for tensor in source.proto.graph.initializer}
+        self._added: dict[Value, torch.Tensor] = {}
+        self.model = ir.from_proto(source.proto)
+        self.graph = self.model.graph
+        self._names = {value.name for node in self.graph for value in node.outputs}
+        self._names |= {value.name for value in self.graph.inputs}
+        self._names |= {node.name for node in self.graph} | self._stored.keys()
+        types = source.element_types()
+        for value in (value for node in self.graph for value in node.outputs):
+            if value.dtype is None and types.get(value.name or ""):
+                value.dtype = ir.DataType(types[value.name or ""])
+
+    def nodes(self, *kinds: str) -> list[Node]:
+        return [node for node in self.graph if is_kind(node, *kinds)]
+
+    def tensor(self, value: Value | None) -> torch.Tensor | None:
+        """The value's contents, if it is a constant."""
+        if value in self._added:
+            return self._added[value]
+        if value is None or not self.is_constant(value) or dtype_of(value) is None:
+            return None
+        stored = self._stored.get(value.name or "")
+        if stored is None:  # a Constant node, as older exporters write
+            stored = ir.to_proto(attribute(value.producer(), "value"))  # type: ignore[arg-type]
+            stored.name = ""
+        return self._source.constant(stored)
+
+    def is_constant(self, value: Value | None) -> bool:
+        if (node := made_by(value, "Constant")) is not None:
+            return "value" in node.attributes
+        return value is not None and (value in self._added or value.is_initializer())
+
+    def _unused_name(self, stem: str) -> str:
+        numbered = (f"{stem}.{number}" for number in itertools.count(1))
+        name = next(n for n in itertools.chain([stem], numbered) if n not in self._names)
+        self._names.add(name)
+        return name
+
+    def constant(self, name: str | None, tensor: torch.Tensor) -> Value:
+        value = ir.val(self._unused_name(name or "constant"), onnx_type(tensor.dtype))
+        self._added[value] = tensor
+        return value
+
+    def insert(
+        self,
+        beside: Node,
+        kind: str,
+        inputs: Sequence[Value | None],
+        dtype: torch.dtype | None = None,
+        *,
+        after: bool = False,
+        outputs: int = 1,
+        **attributes: Any,
+    ) -> Node:
+        """A node next to `beside`, named for its op. By default it has its first input's dtype."""
+        name = self._unused_name(node_name(beside.name or "", kind))
+        node = ir.node(kind, inputs, attributes, num_outputs=outputs, name=name)
+        for index, value in enumerate(node.outputs):
+            value.name = f"{name}_{index}"
+            value.dtype = onnx_type(dtype) if dtype else inputs[0].dtype  # type: ignore[union-attr, assignment]
+        (beside.append if after else beside.prepend)(node)
+        return node
+
+    def before(
+        self, node: Node, kind: str, *inputs: Any, dtype: torch.dtype | None = None, **more: Any
+    ) -> Value:
+        """The result of a new node. Tensors among its inputs become constants."""
+        values = [
+            self.constant(f"{node.name}/constant", x) if isinstance(x, torch.Tensor) else x
+            for x in inputs
+        ]
+        return self.insert(node, kind, values, dtype, **more).outputs[0]
+
+    def cast_before(self, node: Node, value: Value, dtype: torch.dtype) -> Value:
+        if dtype_of(value) is dtype:
+            return value
+        cast = self.before(node, "Cast", value, dtype=dtype, to=ONNX_TYPES[dtype])
+        cast.shape = value.shape
+        return cast
+
+    def follow(
+        self, value: Value, kind: str, *others: Value, dtype: Any = None, **attributes: Any
+    ) -> Value:
+        """Puts a new node between a value and all its readers."""
+        readers, producer = list(value.uses()), value.producer()
+        assert producer is not None
+        node = self.insert(producer, kind, [value, *others], dtype, after=True, **attributes)
+        result = node.outputs[0]
+        result.shape = value.shape
+        for reader, index in readers:
+            reader.replace_input_with(index, result)
+        self._hand_over_output(value, result)
+        return result
+
+    def replace(self, old: Value, new: Value) -> None:
+        new.shape = old.shape or new.shape
+        for reader, index in list(old.uses()):
+            reader.replace_input_with(index, new)
+        self._hand_over_output(old, new)
+
+    def _hand_over_output(self, old: Value, new: Value) -> None:
+        for index, output in enumerate(self.graph.outputs):
+            if output is old:
+                self.graph.outputs[index] = new
+        if new.is_graph_output() and old.name in {v.name for v in self._source.proto.graph.output}:
+            old.name, new.name = new.name, old.name
+
+    def finish(self) -> OnnxGraph:
+        """The edited graph, less whatever no output depends on."""
+        self.graph.sort()
+        proto: onnx.ModelProto = ir.to_proto(self.model)
+        graph = proto.graph
+        declared = [v for v in graph.value_info if v.type.tensor_type.HasField("shape")]
+        del graph.value_info[:], graph.initializer[:]
+        graph.value_info.extend(v for v in declared if v.name not in self._stored)
+        graph.initializer.extend(self._stored.values())
+        result = OnnxGraph(proto, dict(self._source.weights))
+        for value, tensor in self._added.items():
+            result.add_constant(value.name or "", tensor)
+        result.set_nodes(list(graph.node))
+        return result
+
+
+def onnx_type(dtype: torch.dtype) -> ir.DataType:
+    return ir.DataType(ONNX_TYPES[dtype])
+
+
+def dtype_of(value: Value | None) -> torch.dtype | None:
+    return TORCH_TYPES.get(value.dtype) if value is not None and value.dtype else None
+
+
+def is_kind(node: Node | None, *kinds: str) -> bool:
+    return node is not None and node.op_type in kinds and not node.domain
+
+
+def made_by(value: Value | None, *kinds: str) -> Node | None:
+    node = None if value is None else value.producer()
+    return node if is_kind(node, *kinds) else None
+
+
+def readers(value: Value) -> list[Node]:
+    """The nodes that read its contents, and not just its shape."""
+    return [node for node in value.consumers() if not is_kind(node, "Shape", "Size")]
+
+
+def only_reader(value: Value, *kinds: str) -> Node | None:
+    found = readers(value)
+    is_private = len(found) == 1 and not value.is_graph_output()
+    return found[0] if is_private and is_kind(found[0], *kinds) else None
+
+
+def attribute(node: Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default

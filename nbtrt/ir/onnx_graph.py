@@ -1,0 +1,261 @@
+"""An ONNX model whose large weights stay in torch tensors until bytes are needed."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from onnx import TensorProto
+
+from nbtrt.core.errors import FileError
+
+ONNX_TYPES = {
+    torch.float32: TensorProto.FLOAT,
+    torch.float16: TensorProto.FLOAT16,
+    torch.bfloat16: TensorProto.BFLOAT16,
+    torch.float64: TensorProto.DOUBLE,
+    torch.int64: TensorProto.INT64,
+    torch.int32: TensorProto.INT32,
+    torch.int16: TensorProto.INT16,
+    torch.int8: TensorProto.INT8,
+    torch.uint8: TensorProto.UINT8,
+    torch.bool: TensorProto.BOOL,
+}
+TORCH_TYPES: dict[int, torch.dtype] = {code: dtype for dtype, code in ONNX_TYPES.items()}
+LOW = (torch.float16, torch.bfloat16)
+# Nodes that move or select values without changing them.
+MOVING = frozenset(
+    {
+        *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
+        *("Identity", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "Slice"),
+        *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where"),
+    }
+)
+IR_VERSION = 10
+# Graphs use the oldest opset that can say them, for the sake of older parsers.
+OPSET, BFLOAT16_OPSET = 20, 22
+# Smaller tensors stay in the graph, where shape inference can read them.
+_INLINE_BYTES = 1024
+_PROTOBUF_LIMIT = 2**31 - 2**20
+_ALIGNMENT = 4096
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    # A single element counts as contiguous whatever its stride, yet cannot be viewed so.
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def tensor_from(data: bytes, dtype: torch.dtype, shape: Iterable[int]) -> torch.Tensor:
+    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    return flat.reshape(tuple(shape))
+
+
+@dataclass(eq=False)
+class OnnxGraph:
+    """An ONNX model, with its large weights held beside it as torch tensors."""
+
+    proto: onnx.ModelProto
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def from_model(cls, model: onnx.ModelProto) -> OnnxGraph:
+        """Takes the weights out of `model`."""
+        graph = cls(model)
+        for initializer in model.graph.initializer:
+            if initializer.data_type in TORCH_TYPES and len(initializer.raw_data) > _INLINE_BYTES:
+                graph.weights[initializer.name] = graph.constant(initializer)
+                _make_external(initializer)
+        graph.proto = onnx.ModelProto.FromString(model.SerializeToString())  # frees the arena
+        return graph
+
+    @classmethod
+    def from_parts(cls, proto: onnx.ModelProto, weights: dict[str, torch.Tensor]) -> OnnxGraph:
+        """From a file that may be hostile: raises ValueError if the graph points at other files."""
+        graph = cls(proto, weights)
+        placeholders = list(graph._placeholders(proto))
+        for initializer in placeholders:
+            _make_external(initializer)
+        if _count_external(proto) != len(placeholders) or len(placeholders) != len(weights):
+            raise ValueError("its ONNX refers to other files")
+        return graph
+
+    def copy(self) -> OnnxGraph:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        return OnnxGraph(proto, dict(self.weights))
+
+    def add_constant(self, name: str, tensor: torch.Tensor) -> str:
+        initializer = self.proto.graph.initializer.add(
+            name=name, data_type=ONNX_TYPES[tensor.dtype], dims=tensor.shape
+        )
+        if tensor.nbytes <= _INLINE_BYTES:
+            initializer.raw_data = bytes(raw_bytes(tensor))
+        else:
+            self.weights[name] = tensor
+            _make_external(initializer)
+        return name
+
+    def constant(self, initializer: TensorProto) -> torch.Tensor:
+        if initializer.name in self.weights:
+            return self.weights[initializer.name]
+        data = initializer.raw_data or onnx.numpy_helper.to_array(initializer).tobytes()
+        return tensor_from(data, TORCH_TYPES[initializer.data_type], initializer.dims)
+
+    def set_nodes(self, nodes: list[onnx.NodeProto]) -> None:
+        """Replace the nodes, and drop whatever no output depends on."""
+        graph = self.proto.graph
+        needed, kept = {output.name for output in graph.output}, []
+        for node in reversed(nodes):
+            if needed.intersection(node.output):
+                kept.append(node)
+                needed.update(reads(node))
+        del graph.node[:]
+        graph.node.extend(reversed(kept))
+        constants = [tensor for tensor in graph.initializer if tensor.name in needed]
+        del graph.initializer[:]
+        graph.initializer.extend(constants)
+        self.weights = {name: tensor for name, tensor in self.weights.items() if name in needed}
+        described = [value for value in graph.value_info if value.name in needed]
+        del graph.value_info[:]
+        graph.value_info.extend(described)
+
+    def has(self, *kinds: str) -> bool:
+        return any(node.op_type in kinds for node in self.proto.graph.node)
+
+    def without_inner_shapes(self) -> OnnxGraph:
+        result = self.copy()
+        del result.proto.graph.value_info[:]
+        return result
+
+    def raise_opset(self) -> None:
+        """To what the present nodes and types need. No op in use changes meaning on the way."""
+        for opset in self.proto.opset_import:
+            if opset.domain in ("", "ai.onnx"):
+                opset.version = max(opset.version, opset_for(self.proto.graph))
+
+    def element_types(self) -> dict[str, int]:
+        graph = onnx.shape_inference.infer_shapes(self.proto).graph
+        values = (*graph.input, *graph.value_info, *graph.output)
+        found = {value.name: value.type.tensor_type.elem_type for value in values}
+        return found | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+    @property
+    def fits_one_file(self) -> bool:
+        return (
+            self.proto.ByteSize() + sum(w.nbytes for w in self.weights.values()) < _PROTOBUF_LIMIT
+        )
+
+    def to_model(self) -> onnx.ModelProto:
+        model = self.copy().proto
+        for initializer in self._placeholders(model):
+            del initializer.external_data[:]
+            initializer.ClearField("data_location")
+            initializer.raw_data = bytes(raw_bytes(self.weights[initializer.name]))
+        return model
+
+    def to_bytes(self) -> bytes:
+        if not self.fits_one_file:
+            raise FileError("This graph is over protobuf's 2 GB limit. Use .write_onnx(path).")
+        return self.to_model().SerializeToString()
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """One file if it fits; otherwise the weights go beside it, as `<name>.data`."""
+        path = Path(path)
+        if self.fits_one_file:
+            path.write_bytes(self.to_bytes())
+        else:
+            self.write_external(path, WeightFile(path.with_name(path.name + ".data")))
+
+    def write_external(self, path: Path, weight_file: WeightFile) -> None:
+        model = self.copy().proto
+        for initializer in self._placeholders(model):
+            tensor = self.weights[initializer.name]
+            offset = weight_file.offset_of(tensor)
+            _make_external(
+                initializer, location=weight_file.path.name, offset=offset, length=tensor.nbytes
+            )
+        path.write_bytes(model.SerializeToString())
+
+    def _placeholders(self, model: onnx.ModelProto) -> Iterator[TensorProto]:
+        return (tensor for tensor in model.graph.initializer if tensor.name in self.weights)
+
+    def digest(self, known: dict[int, tuple[torch.Tensor, bytes]]) -> str:
+        """Covers the graph and every byte of its weights. `known` saves hashing one twice."""
+        digest = hashlib.sha256(self.proto.SerializeToString(deterministic=True))
+        for tensor in self.weights.values():
+            if id(tensor) not in known:
+                known[id(tensor)] = tensor, hashlib.sha256(raw_bytes(tensor)).digest()
+            digest.update(known[id(tensor)][1])
+        return digest.hexdigest()
+
+
+class WeightFile:
+    """External data that several graphs can share; each tensor is written once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offsets: dict[int, tuple[int, torch.Tensor]] = {}
+        path.write_bytes(b"")
+
+    def offset_of(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self._offsets:
+            with self.path.open("ab") as file:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                offset = file.tell()
+                data = raw_bytes(tensor)
+                for start in range(0, len(data), 2**26):  # in pieces, to stay interruptible
+                    file.write(data[start : start + 2**26])
+            self._offsets[id(tensor)] = offset, tensor
+        return self._offsets[id(tensor)][0]
+
+
+def _make_external(initializer: TensorProto, **place: Any) -> None:
+    initializer.ClearField("raw_data")
+    del initializer.external_data[:]
+    initializer.data_location = TensorProto.EXTERNAL
+    for key, value in (place or {"location": "in-memory"}).items():
+        initializer.external_data.add(key=key, value=str(value))
+
+
+def _count_external(message: Any) -> int:
+    if isinstance(message, TensorProto):
+        return int(message.data_location == TensorProto.EXTERNAL)
+    nested = (value for field, value in message.ListFields() if field.message_type)
+    return sum(
+        _count_external(child)
+        for value in nested
+        for child in ([value] if hasattr(value, "ListFields") else value)
+    )
+
+
+def opset_for(graph: onnx.GraphProto) -> int:
+    return BFLOAT16_OPSET if TensorProto.BFLOAT16 in mentioned_types(graph) else OPSET
+
+
+def mentioned_types(graph: onnx.GraphProto) -> set[int]:
+    """The element types of the graph's inputs, outputs, constants and casts."""
+    declared = [value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)]
+    casts = [a.i for n in graph.node if n.op_type == "Cast" for a in n.attribute if a.name == "to"]
+    return {*declared, *casts, *(tensor.data_type for tensor in graph.initializer)}
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and the names that its subgraphs use."""
+    inner = [name for g in subgraphs(node) for child in g.node for name in reads(child)]
+    returned = [output.name for g in subgraphs(node) for output in g.output]
+    return [name for name in (*node.input, *inner, *returned) if name]
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}

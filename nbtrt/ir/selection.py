@@ -1,0 +1,137 @@
+"""Reads the user's ways of naming ops and modules."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrt.core import torch_private
+from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.settings import Settings
+from nbtrt.ir.graph import OpOrigin
+
+# Python names that stand for several ATen ops, or for one of another name.
+_FAMILIES = {
+    "interpolate": ("aten.upsample_*", "aten._upsample_*"),
+    "grid_sample": ("aten.grid_sampler",),
+    "convolution": ("aten.conv?d", "aten.conv_transpose?d", "aten.convolution"),
+}
+
+
+def _spelled(op: Any) -> str:
+    if isinstance(op, str):
+        return op.strip().replace("::", ".").removeprefix("torch.ops.")
+    return getattr(op, "__name__", repr(op))
+
+
+def find_op(op: Any) -> Any:
+    """The op that an op object, a torch function or a name stands for."""
+    if torch_private.overloads(op):
+        return op
+    name = _spelled(op)
+    last = name.rpartition(".")[2]
+    libraries = [f"{library}.{last}" for library in ("aten", *torch.ops)]
+    joined = name.removeprefix("torch.").replace(".", "_")  # torch.linalg.inv is aten.linalg_inv
+    for path in (name, f"aten.{name}", f"aten.{joined}", *libraries):
+        found: Any = torch.ops
+        for part in path.split("."):
+            found = getattr(found, part, None)
+        if torch_private.overloads(found):
+            return found
+    raise OptionError(
+        f"{name} is not a torch op.{did_you_mean(last, dir(torch.ops.aten))} Use a name from the "
+        "report's op column, such as aten.sort; a custom op must be defined or imported first."
+    )
+
+
+def op_patterns(op: Any) -> tuple[str, ...]:
+    if (family := _FAMILIES.get(_spelled(op).rpartition(".")[2])) is not None:
+        return family
+    name = str(torch_private.overloads(find_op(op))[0].overloadpacket)
+    return name, f"{name}_", f"{name}_with_indices"
+
+
+def op_label(op: Any) -> str:
+    """A name that `op_patterns` reads back to the same ops."""
+    last = _spelled(op).rpartition(".")[2]
+    return last if last in _FAMILIES else op_patterns(op)[0]
+
+
+def module_paths(wanted: Any, root: nn.Module) -> list[str]:
+    """Paths of the submodules that a path, a glob, a class, a class name or a module names."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    if isinstance(wanted, str):
+        by_path = [wanted] if wanted in modules else fnmatch.filter(modules, wanted)
+        found = by_path or [p for p, m in modules.items() if wanted in _class_names(type(m))]
+    else:
+        is_class = isinstance(wanted, type)
+        found = [
+            p for p, m in modules.items() if m is wanted or (is_class and isinstance(m, wanted))
+        ]
+    if not found and not isinstance(wanted, type):
+        known = [*modules, *{type(module).__name__ for module in modules.values()}]
+        name = wanted if isinstance(wanted, str) else f"this {type(wanted).__name__}"
+        raise OptionError(
+            f"The model has no submodule {name}.{did_you_mean(name, known)} Use a path from "
+            "named_modules(), a pattern such as layer4.*, or a class."
+        )
+    return found
+
+
+def _class_names(kind: type) -> tuple[str, ...]:
+    name = kind.__name__
+    return name, f"nn.{name}", f"torch.nn.{name}", f"{kind.__module__}.{name}"
+
+
+def is_inside(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(parent + ".")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The ops that the user picked by name or by module."""
+
+    ops: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, ops: Iterable[Any], modules: Iterable[Any], root: nn.Module) -> Selection:
+        return cls(
+            tuple(pattern for op in ops for pattern in op_patterns(op)),
+            tuple(path for module in modules for path in module_paths(module, root)),
+        )
+
+    def has_op(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.ops)
+
+    def has_module(self, path: str) -> bool:
+        return any(is_inside(path, parent) for parent in self.modules)
+
+    def within(self, path: str) -> Selection:
+        """The same choice, as the submodule at `path` names things."""
+        inside = (m.removeprefix(path).lstrip(".") for m in self.modules if is_inside(m, path))
+        return Selection(self.ops, ("",) if self.has_module(path) else tuple(inside))
+
+    def __call__(self, site: OpOrigin) -> bool:
+        return self.has_op(site.op) or self.has_module(site.module)
+
+
+def as_names(settings: Settings, root: nn.Module) -> Settings:
+    """The settings with ops and modules as text, which can be saved and put on a magic line."""
+
+    def names(wanted: Any) -> list[str]:
+        paths = module_paths(wanted, root)
+        return [wanted] if isinstance(wanted, str) else paths
+
+    return replace(
+        settings,
+        torch_ops=tuple(map(op_label, settings.torch_ops)),
+        fp32_ops=tuple(map(op_label, settings.fp32_ops)),
+        torch_modules=tuple(name for wanted in settings.torch_modules for name in names(wanted)),
+        fp32_modules=tuple(name for wanted in settings.fp32_modules for name in names(wanted)),
+    )

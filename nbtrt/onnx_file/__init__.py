@@ -1,1 +1,0 @@
-"""Conversion of a model that exists only as an ONNX file."""

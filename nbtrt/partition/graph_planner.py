@@ -1,0 +1,166 @@
+"""Splits a torch model's graph into engines, and takes TensorRT's refusals back to their ops."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from nbtrt import optimise
+from nbtrt.backend.build_context import BuildContext
+from nbtrt.backend.builder import BuildFailure
+from nbtrt.backend.engine import Engine
+from nbtrt.core.errors import BuildError
+from nbtrt.core.search import first_failing
+from nbtrt.ir.assignment import Assignment, Finding
+from nbtrt.ir.engine_spec import trivial_spec
+from nbtrt.ir.graph import Graph, Op
+from nbtrt.ir.onnx_graph import OnnxGraph
+from nbtrt.ir.provenance import ops_named_in
+from nbtrt.partition.planner import Activations, Plan, Planner, step_of
+from nbtrt.partition.refusals import blamed
+from nbtrt.partition.stages import Stage, is_too_small, partition
+from nbtrt.partition.translations import Translations
+from nbtrt.precision.census import PrecisionCensus
+from nbtrt.runtime.program import Step
+from nbtrt.shapes.ranges import Profile
+from nbtrt.translate.assembly import Assembler, Segment
+
+Culprit = tuple[Op, str, str]  # an op, the stage that refused it, and TensorRT's message
+
+
+class GraphPlanner(Planner):
+    """Plans a captured graph, whose ops can run in torch between engines."""
+
+    can_fall_back = True
+
+    def __init__(
+        self,
+        context: BuildContext,
+        graph: Graph,
+        activations: Activations,
+        profiles: Sequence[Profile],
+        labels: Mapping[str, str],
+    ) -> None:
+        super().__init__(context, graph, activations)
+        self.translations = Translations(graph, profiles, context.cache)
+        self._assembler = Assembler(graph, profiles, labels)
+        self._segments: dict[Hashable, Segment] = {}
+        self._parsed: set[Segment] = set()
+        self._built: dict[Hashable, tuple[Engine | BuildFailure, PrecisionCensus]] = {}
+
+    def segment(self, assignment: Assignment, ops: Sequence[Op], results: Sequence[str]) -> Segment:
+        fragments = {op: self.translations.fragment(assignment, op) for op in ops}
+        key = (*fragments.items(), *results)
+        if key not in self._segments:
+            segment = self._assembler.assemble(fragments, results)
+            spec = segment.spec.with_graph(optimise.simplified(segment.spec.graph))
+            self._segments[key] = replace(segment, spec=spec)
+        return self._segments[key]
+
+    def tuned(self, graph: OnnxGraph) -> OnnxGraph:
+        return optimise.tuned(graph, for_rtx=self.context.target.flavour == "rtx")
+
+    def plan(self, assignment: Assignment) -> Plan:
+        """The parser is asked about every engine before any is built, as builds are dear."""
+        while True:
+            assignment, stages = self._staged(self.translations.settled(assignment))
+            segments = {
+                s: self.segment(assignment, s.ops, s.results) for s in stages if s.in_engine
+            }
+            culprits = self._refused_by_parser(assignment, list(segments.values()))
+            if not culprits:
+                plan, culprits = self._build(assignment, stages, segments)
+                if not culprits:
+                    return plan
+                assignment = plan.assignment
+            assignment = assignment.amended(self._with_their_like(assignment, culprits))
+
+    def _staged(self, assignment: Assignment) -> tuple[Assignment, list[Stage]]:
+        ops = self.graph.ops
+        translated = {op for op in ops if assignment[op].strategies}
+        is_split = self.context.settings.fallback and any(op.site for op in set(ops) - translated)
+        too_small: set[Op] = set()
+        while True:
+            stages = partition(self.graph, translated - too_small)
+            small = [
+                s
+                for s in stages
+                if s.in_engine
+                and (not s.results or (is_split and is_too_small(op.site for op in s.ops)))
+            ]
+            if not small:
+                marked = {op: replace(assignment[op], is_too_small=op in too_small) for op in ops}
+                return assignment.changed(marked), stages
+            too_small.update(op for stage in small for op in stage.ops)
+
+    def _refused_by_parser(self, assignment: Assignment, segments: list[Segment]) -> list[Culprit]:
+        builder, is_final = self.context.builder, not self.recipe.lowers
+        if is_final and len(segments) == 1:  # its build begins with the same parse
+            return []
+        culprits = []
+        for segment in (segment for segment in segments if segment not in self._parsed):
+            is_known = is_final and builder.is_cached(self.lowered(assignment, segment))
+            if not is_known and (failure := builder.parse(segment.spec)):
+                culprits += self._culprits(assignment, segment, failure, parse_only=True)
+            else:
+                self._parsed.add(segment)
+        return culprits
+
+    def _build(
+        self, assignment: Assignment, stages: list[Stage], segments: dict[Stage, Segment]
+    ) -> tuple[Plan, list[Culprit]]:
+        """Stops at the first engine that fails. Engines that have not changed are kept."""
+        keys = {s: (s, *(assignment[op].pin for op in s.ops)) for s in segments.values()}
+        self._built = {key: self._built[key] for key in keys.values() if key in self._built}
+        steps: list[Step] = []
+        unfused = 0
+        for stage in stages:
+            if (segment := segments.get(stage)) is None:
+                steps += stage.ops
+                continue
+            if keys[segment] not in self._built:
+                spec = self.lowered(assignment, segment)
+                made = self.context.make_engine(spec)
+                self._built[keys[segment]] = made, PrecisionCensus(spec.graph)
+            made, census = self._built[keys[segment]]
+            assignment = self.recorded(assignment, segment.ops, census)
+            if isinstance(made, BuildFailure):
+                parse_only = made.stage == "parse" and not self.recipe.lowers
+                return Plan(assignment, ()), self._culprits(assignment, segment, made, parse_only)
+            steps.append(step_of(segment, made))
+            unfused += census.unfused_attention
+        return Plan(assignment, steps, unfused), []
+
+    def _with_their_like(self, assignment: Assignment, culprits: list[Culprit]) -> list[Finding]:
+        """Ops with the very same translation and shapes would meet the same refusal."""
+        translated = (op for op in self.graph.ops if assignment[op].strategies)
+        fragments = {op: self.translations.fragment(assignment, op) for op in translated}
+        verdicts = {fragments[op]: (stage, message) for op, stage, message in culprits}
+        return [blamed(op, *verdicts[made]) for op, made in fragments.items() if made in verdicts]
+
+    def _culprits(
+        self, assignment: Assignment, segment: Segment, failure: BuildFailure, parse_only: bool
+    ) -> list[Culprit]:
+        named = [(ops_named_in(place, segment.ops), text) for place, text in failure.complaints]
+        # A complaint about a fusion of several ops does not say which one is at fault.
+        if sure := [(ops[0], failure.stage, text) for ops, text in named if len(ops) == 1]:
+            return sure
+        if failure.stage in ("crash", "context"):
+            self._check_the_machine(failure)
+
+        def fails(ops: Sequence[Op]) -> bool:
+            prefix = self.segment(assignment, ops, self.read_outside(ops))
+            if parse_only:
+                return self.context.builder.parse(prefix.spec) is not None
+            made = self.context.make_engine(self.lowered(assignment, prefix), trial=True)
+            return isinstance(made, BuildFailure)
+
+        return [(first_failing(segment.ops, fails), failure.stage, failure.message)]
+
+    def _check_the_machine(self, failure: BuildFailure) -> None:
+        """If even the simplest engine fails, no op is to blame."""
+        if isinstance(self.context.make_engine(trivial_spec(), trial=True), BuildFailure):
+            raise BuildError(
+                f"TensorRT fails on any model on this machine: {failure.message}. "
+                "Check the installation with %trtinfo."
+            )

@@ -1,0 +1,124 @@
+"""What every planner does: turn an `Assignment` into the steps of a program."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nbtrt.backend.build_context import BuildContext
+from nbtrt.backend.builder import BuildFailure
+from nbtrt.backend.engine import Engine
+from nbtrt.backend.preflight import Target
+from nbtrt.ir.assignment import Assignment
+from nbtrt.ir.engine_spec import EngineSpec
+from nbtrt.ir.graph import Graph, Op
+from nbtrt.ir.onnx_graph import OnnxGraph
+from nbtrt.ir.provenance import op_names_in
+from nbtrt.partition.stages import partition
+from nbtrt.precision.census import PrecisionCensus
+from nbtrt.precision.recipe import recipe_for
+from nbtrt.runtime.program import EngineStep, Step
+from nbtrt.translate.assembly import Segment
+
+# Real inputs for a segment's graph, from which low precision is judged.
+Activations = Callable[[Segment], Iterator[dict[str, np.ndarray]]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps with every engine built, and the assignment that TensorRT's refusals led to."""
+
+    assignment: Assignment
+    steps: Sequence[Step]
+    unfused_attention: int = 0  # layers
+
+
+class Planner(abc.ABC):
+    """Builds the engines that an assignment asks for. It keeps work done, but no decision."""
+
+    can_fall_back: bool  # whether an op may run outside the engines
+
+    def __init__(self, context: BuildContext, graph: Graph, activations: Activations) -> None:
+        self.context, self.graph, self._activations = context, graph, activations
+        self.recipe = recipe_for(context.settings.precision)
+        self._precision = self.recipe.new_pass()
+
+    @abc.abstractmethod
+    def plan(self, assignment: Assignment) -> Plan: ...
+
+    @abc.abstractmethod
+    def segment(self, assignment: Assignment, ops: Sequence[Op], results: Sequence[str]) -> Segment:
+        """These ops as one ONNX graph, before any precision is applied."""
+
+    @abc.abstractmethod
+    def tuned(self, graph: OnnxGraph) -> OnnxGraph:
+        """The graph as the builder is to get it, once the precision is applied."""
+
+    def lowered(self, assignment: Assignment, segment: Segment) -> EngineSpec:
+        pinned = {op.name for op in segment.ops if assignment[op].pin}
+        graph = self._precision.apply(
+            segment.spec.graph,
+            lambda: self._activations(segment),
+            lambda node: not pinned.isdisjoint(op_names_in(node)),
+        )
+        return segment.spec.with_graph(self.tuned(graph))
+
+    def recorded(
+        self, assignment: Assignment, ops: Sequence[Op], census: PrecisionCensus
+    ) -> Assignment:
+        """With the precision that these ops have in the graph that was counted."""
+        notes, narrowed = self._precision.notes, census.narrowed if self.recipe.lowers else ()
+        return assignment.changed(
+            {
+                op: replace(
+                    assignment[op],
+                    precision=census.by_op.get(op.name, ""),
+                    is_narrowed=op.name in narrowed and not assignment[op].pin,
+                    precision_note=assignment[op].pin or notes.get(op.name, ""),
+                )
+                for op in ops
+            }
+        )
+
+    def read_outside(self, ops: Sequence[Op]) -> list[str]:
+        """The results of these ops that the rest of the graph, or the caller, reads."""
+        inside = set(ops)
+        read = {name for op in self.graph.ops if op not in inside for name in op.inputs}
+        read |= self.graph.needed_at_end
+        return [name for op in ops for name in op.results if name in read]
+
+    # --- Throwaway engines, for the search after a wrong result
+
+    def trial_step(
+        self, assignment: Assignment, ops: Sequence[Op], target: Target, exposed: bool = False
+    ) -> EngineStep | None:
+        """An `exposed` engine returns every value inside it. None if it will not build."""
+        results = [n for op in ops for n in op.results] if exposed else self.read_outside(ops)
+        segment = self.segment(assignment, ops, results)
+        spec = self.lowered(assignment, segment)
+        if target.gpu is None:  # the preview needs no plan
+            return step_of(segment, Engine(b"", spec, target, self.context.settings))
+        engine = self.context.make_engine(spec, trial=True)
+        return None if isinstance(engine, BuildFailure) else step_of(segment, engine)
+
+    def trial(
+        self, assignment: Assignment, target: Target, exposed: bool = False
+    ) -> list[Step] | None:
+        steps: list[Step] = []
+        in_engines = {op for op in self.graph.ops if assignment[op].in_engine}
+        for stage in partition(self.graph, in_engines):
+            if not (stage.in_engine and stage.results):
+                steps += stage.ops
+                continue
+            step = exposed and self.trial_step(assignment, stage.ops, target, exposed)
+            if not (step := step or self.trial_step(assignment, stage.ops, target)):
+                return None
+            steps.append(step)
+        return steps
+
+
+def step_of(segment: Segment, engine: Engine) -> EngineStep:
+    return EngineStep(engine, segment.feeds, segment.results, segment.ops)

@@ -1,0 +1,302 @@
+"""Converts the largest submodules that can be captured, and keeps the Python around them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbtrt.backend.build_context import BuildContext
+from nbtrt.capture.snapshot import scratch_copy
+from nbtrt.core import torch_private
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import (
+    AccuracyError,
+    CaptureError,
+    ShapeError,
+    TraceMismatchError,
+)
+from nbtrt.core.report import Report
+from nbtrt.core.report_rows import OpRow, SegmentRow, merged
+from nbtrt.core.tolerance import Tolerance
+from nbtrt.ir.assignment import Assignment, Refusal
+from nbtrt.ir.selection import is_inside
+from nbtrt.partition import refusals
+from nbtrt.partition.rows import refused_row
+from nbtrt.partition.stages import is_too_small
+from nbtrt.pipeline.diagnosis import Diagnosis
+from nbtrt.pipeline.loop import Conversion
+from nbtrt.pipeline.observing import CallGroup, OpTrace, outermost_calls, trace_ops
+from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.whole import WholeConversion
+from nbtrt.precision.recipe import recipe_for
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.runtime.dispatcher import Dispatcher
+from nbtrt.runtime.hybrid import HybridModule
+from nbtrt.shapes import samples
+from nbtrt.shapes.ranges import corner
+from nbtrt.shapes.space import learn, resolve
+from nbtrt.verify.checking import (
+    AccuracyAccumulator,
+    VerificationInputs,
+    affordability,
+)
+from nbtrt.verify.compare import compare
+from nbtrt.verify.reference import Outcome, Sample, outcome_of
+from nbtrt.verify.tolerance import rounding_of
+
+_MOST_VARIANTS = 8
+_NOT_ONE_GRAPH = (CaptureError, TraceMismatchError, ShapeError)
+
+
+class PartwiseConversion(Conversion):
+    """Each part is a conversion of its own, so there is nothing left here to amend."""
+
+    def __init__(self, context: BuildContext, prepared: PreparedModel, why: str) -> None:
+        self.context, self.prepared, self.module = context, prepared, prepared.source.model
+        self.inputs_to_check = prepared.inputs_to_check(None)
+        self.parts: dict[str, list[CompiledModel]] = {}
+        self.uncaptured = {"": why}
+        self.small: set[str] = set()
+        self.unreached: list[str] = []
+        self._needs_calibration = recipe_for(context.settings.precision).needs_calibration
+
+    def first_assignment(self) -> Assignment:
+        self._convert_parts()
+        return Assignment(self.context.settings.precision)
+
+    def build(self, assignment: Assignment) -> CompiledModel:
+        target = self.context.target
+        body = HybridModule(scratch_copy(self.module), self.parts, self.prepared.source.device)
+        guard = self.prepared.guard(target.device)
+        return CompiledModel(guard, body, Report("", ()), target, self.context.settings)
+
+    # --- Finding the parts
+
+    def _convert_parts(self) -> None:
+        prepared = self.prepared
+        with self.context.stage("capture"):
+            calls = [sample.call for sample in self.inputs_to_check]
+            calls += self._one_axis_at_a_time()
+        # These reach branches that the example does not take.
+        calls += [samples.scaled(calls[0], factor) for factor in (-1, 0, 30)]
+        calibration = [call.placed_like(calls[0]) for call, _ in prepared.calibration]
+        while True:
+            settled = {*self.uncaptured, *self.small}
+            candidates = [
+                path
+                for path, _ in self.module.named_modules()
+                if path not in settled
+                and not any(is_inside(path, done) for done in (*self.parts, *self.small))
+            ]
+            with self.context.stage("capture"):
+                found = outermost_calls(self.module, candidates, calls, calibration)
+            if not found:
+                self.unreached = [
+                    p
+                    for p in candidates
+                    if next(self.module.get_submodule(p).parameters(False), None) is not None
+                ]
+                return
+            for path, forms in found.items():
+                self._convert_part(path, forms)
+
+    def _one_axis_at_a_time(self) -> list[Call]:
+        """A model that resizes its input gives its parts new shapes only at a new aspect ratio."""
+        prepared = self.prepared
+        is_affordable = affordability(prepared.space, prepared.example.point, None)
+        points = [
+            corner(profile, others) | {name: getattr(profile[name], own)}
+            for profile in prepared.space.profiles
+            for name in (profile if len(profile) > 1 else ())
+            for own, others in (("max", "min"), ("min", "max"))
+        ]
+        distinct = {str(point): point for point in points if is_affordable(point)}
+        return [prepared.range_check().sample(point).call for point in distinct.values()]
+
+    def _convert_part(self, path: str, forms: list[CallGroup]) -> None:
+        if self.prepared.kept.has_module(path) or self._is_small(path, forms[0]):
+            self.small.add(path)
+            return
+        if why := self._obstacle(path, forms[:_MOST_VARIANTS]):
+            self.uncaptured[path] = why
+            return
+        try:
+            variants = [v for uses in forms[:_MOST_VARIANTS] for v in self._variants(path, uses)]
+        except _NOT_ONE_GRAPH as error:
+            self.uncaptured[path] = str(error)
+            return
+        except AccuracyError as error:
+            raise AccuracyError(f"In the submodule {path}, converted by itself: {error}") from None
+        self.parts[path] = variants
+
+    def _obstacle(self, path: str, forms: list[CallGroup]) -> str | None:
+        """Why the submodule cannot be replaced whole, as far as can be told without tracing it."""
+        effects = self.prepared.effects
+        if self._needs_calibration and not all(form.calibration for form in forms):
+            return "the calibration data never reaches it"
+        written = [
+            name for name in (*effects.attributes, *effects.buffers) if is_inside(name, path)
+        ]
+        return f"the model changes {written[0]} as it runs" if written else None
+
+    def _submodule(self, path: str) -> Any:
+        module = scratch_copy(self.module.get_submodule(path))
+        torch_private.clear_forward_hooks(module)  # they still run, around the converted forward
+        return module
+
+    def _is_small(self, path: str, uses: CallGroup) -> bool:
+        with self.context.stage("capture"):
+            trace = trace_ops(self._submodule(path), next(iter(uses.first_of_shape.values())), ())
+        return is_too_small(event.site for event in trace.events if isinstance(event, tuple))
+
+    def _variants(self, path: str, uses: CallGroup) -> list[CompiledModel]:
+        calls = list(uses.first_of_shape.values())
+        try:
+            return [self._convert(path, calls, uses.calibration, [learn(uses.shapes)])]
+        except _NOT_ONE_GRAPH:
+            # A head that serves several feature maps may hold for each size but not between them.
+            is_static = not self.prepared.space.profiles[0]
+            if not (is_static and 1 < len(calls) <= _MOST_VARIANTS):
+                raise
+        return [
+            self._convert(
+                path, [call], [c for c in uses.calibration if c.shapes == call.shapes], []
+            )
+            for call in calls
+            if any(c.shapes == call.shapes for c in uses.calibration) or not self._needs_calibration
+        ]
+
+    def _convert(
+        self, path: str, calls: list[Call], calibration: list[Call], specs: Any
+    ) -> CompiledModel:
+        context, outer = self.context, self.prepared
+        source = type(outer.source)(self._submodule(path), calls, calibration)
+        space = resolve(specs, calls[0].shapes)
+        with context.stage("capture"):
+            prepared = PreparedModel.of(
+                source,
+                context.settings,
+                space,
+                (outer.kept.within(path), outer.pinned.within(path)),
+            )
+        effects = prepared.effects
+        if effects.attributes or effects.buffers or effects.changes_arguments:
+            changed = ", ".join([*effects.attributes, *effects.buffers][:3]) or "its arguments"
+            raise CaptureError(f"forward changes {changed}, which the Python around it may read")
+        return WholeConversion(context, prepared).run()
+
+    # --- Checking the whole
+
+    def inputs_for(self, compiled: CompiledModel) -> VerificationInputs:
+        return self.inputs_to_check
+
+    def new_accumulator(self) -> AccuracyAccumulator:
+        context, dtypes = self.context, self.prepared.source.dtypes
+        return self.prepared.accumulator(
+            rounding_of(context.settings.precision, dtypes, context.uses_tf32)
+        )
+
+    def diagnose(
+        self, compiled: CompiledModel, sample: Sample, outcome: Outcome | None, mismatch: str
+    ) -> Diagnosis:
+        if outcome:
+            accumulator = self.new_accumulator()
+            expected = self._given_the_parts(sample, accumulator.tolerance)
+            mismatch = accumulator.compare(outcome.result, sample, expected).mismatch or ""
+            if not mismatch:
+                note = "The Python around the engines picks among near-ties, which count as equal."
+                return Diagnosis(note=note, expected=expected)
+        raise AccuracyError(
+            f"{self.describe(sample, mismatch)} Keep the submodule behind it in torch with "
+            f"torch_modules= (--torch-modules); converted: {', '.join(self.parts)}."
+        )
+
+    def _given_the_parts(self, sample: Sample, tolerance: Tolerance) -> Any:
+        """The original's result when each part, if it is within tolerance, returns its engine's."""
+
+        def forward(own: Any, variants: list[CompiledModel], /, *args: Any, **kwargs: Any) -> Any:
+            call = Call(variants[0].guard.signature, args, kwargs).copy()
+            result = own(*args, **kwargs)
+            theirs = Dispatcher(variants, lambda *_: result).run(call.args, call.kwargs)
+            return result if compare(theirs, result, tolerance).mismatch else theirs
+
+        module = scratch_copy(self.module)
+        for path, variants in self.parts.items():
+            part = module.get_submodule(path)
+            part.forward = functools.partial(forward, part.forward, variants)
+        return outcome_of(module, sample.call).result
+
+    # --- The report
+
+    def report(self, compiled: CompiledModel) -> Report:
+        with self.context.stage("verify"):
+            trace = trace_ops(self.module, self.prepared.example.call, self.parts)
+        rows, segments = merged(self._rows(trace)), tuple(self._segments(trace))
+        return Report(self.prepared.source.name, rows, segments, notices=tuple(self._notices()))
+
+    def _refusal(self, site: Any) -> Refusal:
+        if self.prepared.kept(site):
+            return refusals.kept_by(self.prepared.kept, site)
+        if any(is_inside(site.module, path) for path in self.small):
+            return refusals.TOO_SMALL
+        owner = max((path for path in self.uncaptured if is_inside(site.module, path)), key=len)
+        return Refusal(
+            f"it is in the Python of {owner or 'the model'}, which cannot be captured",
+            "Tensor code converts once it is in a submodule of its own, apart from that cause.",
+            self.uncaptured[owner],
+        )
+
+    def _rows(self, trace: OpTrace) -> Iterator[OpRow]:
+        for event in trace.events:
+            if isinstance(event, tuple):
+                row = refused_row(event.site, self._refusal(event.site), event.flops)
+                yield replace(row, precision=event.precision)
+        calls = Counter(event for event in trace.events if isinstance(event, str))
+        for path, variants in self.parts.items():
+            report = variants[0].report
+            total = sum(row.flops for row in report.ops)
+            scale = trace.part_flops[path] / total if total else 0.0
+            for row in report.ops:
+                module = ".".join(filter(None, (path, row.module)))
+                yield replace(
+                    row,
+                    module=module,
+                    count=row.count * max(calls[path], 1),
+                    flops=row.flops * scale,
+                )
+
+    def _segments(self, trace: OpTrace) -> Iterator[SegmentRow]:
+        shown: set[str] = set()
+        for is_part, run in itertools.groupby(
+            [*trace.events, *self.parts], lambda e: isinstance(e, str)
+        ):
+            events: list[Any] = list(run)
+            if not is_part:
+                ends = [
+                    " in ".join(filter(None, (site.op, site.module)))
+                    for site in (events[0].site, events[-1].site)
+                ]
+                yield SegmentRow("torch", len(events), sum(e.flops for e in events), *ends)  # type: ignore[arg-type]
+                continue
+            for path in (p for p in dict.fromkeys(events) if p not in shown):
+                shown.add(path)
+                for segment in (s for variant in self.parts[path] for s in variant.report.segments):
+                    yield replace(segment, first=f"{path}: {segment.first}")
+
+    def _notices(self) -> Iterator[str]:
+        yield (
+            f"The model cannot be captured whole: {self.uncaptured['']}. Its own Python runs "
+            f"around {len(self.parts)} converted submodule(s); one that meets a shape it has not "
+            "seen runs in torch."
+        )
+        if self.unreached:
+            yield (
+                f"No call of {', '.join(self.unreached[:5])} was seen, so it stays in torch. To "
+                "convert it, add an example call that reaches it."
+            )
+        for path, variants in self.parts.items():
+            yield from (f"{path}: {notice}" for notice in variants[0].report.notices)

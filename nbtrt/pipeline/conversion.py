@@ -1,0 +1,86 @@
+"""One conversion from start to finish, whatever its source."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from nbtrt.backend.build_context import Progress, build_context
+from nbtrt.backend.machine import this_machine
+from nbtrt.backend.preflight import choose_target
+from nbtrt.core import log_capture
+from nbtrt.core.errors import OptionError
+from nbtrt.core.formatting import percent
+from nbtrt.core.report import Report
+from nbtrt.core.settings import Settings
+from nbtrt.pipeline.source import ModelSource
+from nbtrt.precision.recipe import recipe_for
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.shapes.space import ShapeSpace, learn, resolve
+
+_LOG_LINES = 2000
+_EXPECTED_SHARE = 0.9  # of FLOPs, at the precision asked for
+
+
+def space_for(source: ModelSource, shapes: Any) -> ShapeSpace:
+    """Where `shapes` is silent about an input, the example calls decide."""
+    learnt = learn([call.shapes for call in source.calls]) if len(source.calls) > 1 else {}
+    profiles = [learnt | profile for profile in source.profiles_from(shapes) or [{}]]
+    return resolve(profiles, source.calls[0].shapes)
+
+
+def run_conversion(
+    source: ModelSource,
+    shapes: Any,
+    settings: Settings,
+    progress: Progress | None = None,
+    report_only: bool = False,
+) -> CompiledModel:
+    started, recipe = time.perf_counter(), recipe_for(settings.precision)
+    if recipe.needs_calibration and not source.calibration:
+        raise OptionError(
+            f"{settings.precision.upper()} needs data to set its scales from. Pass calibration= "
+            "(--calibration $loader): a DataLoader or any iterable of inputs like those that the "
+            "model will see."
+        )
+    dtypes = recipe.engine_dtypes(source.dtypes)
+    target = choose_target(this_machine(), settings, dtypes, source.device)
+    space = space_for(source, shapes)
+    with build_context(settings, target, progress) as context:
+        compiled = source.convert(context, space, report_only)
+    report = replace(compiled.report, precision=settings.precision)
+    missed = _missed_precision(report) if recipe.lowers else ()
+    compiled.report = replace(
+        report,
+        shapes=tuple(compiled.guard.space.as_text()),
+        precision=next(iter(report.precision_shares)),
+        builder=target.builder,
+        executor=target.executor,
+        hardware=target.hardware,
+        notices=tuple(dict.fromkeys((*report.notices, *missed))),
+        log=tuple(dict.fromkeys(context.log))[-_LOG_LINES:],
+        builds=context.builder.builds,
+        seconds=time.perf_counter() - started,
+    )
+    compiled.source = source.offloaded()
+    return compiled
+
+
+def _missed_precision(report: Report) -> Iterator[str]:
+    share = report.precision_shares.get(report.precision, 0.0)
+    if share < _EXPECTED_SHARE:
+        yield (
+            f"Only {percent(share)} of FLOPs run in {report.precision}, the precision asked for. "
+            "The report lists what was kept in float32 or in torch, and why."
+        )
+
+
+def check_shapes(source: ModelSource, shapes: Any, settings: Settings) -> ShapeSpace:
+    """Raise the ShapeError that a conversion to these shapes would, without building."""
+    space = space_for(source, shapes)
+    with log_capture.collect([]), torch.inference_mode(False):
+        return source.check_shapes(replace(settings, resize_example=True), space)

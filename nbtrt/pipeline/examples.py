@@ -1,0 +1,57 @@
+"""Checks and copies the calls that the user gives as examples or as calibration data."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from nbtrt.core.calls import Call, describe, same_value
+from nbtrt.core.errors import OptionError, ShapeError
+from nbtrt.core.limits import MAX_CALIBRATION_BATCHES, MAX_RANK
+
+
+def private_call(call: Call) -> Call:
+    """A copy of the user's call, checked for tensors that no engine can take."""
+    for name, tensor in call.tensors.items():
+        if tensor.dim() > MAX_RANK:
+            raise ShapeError(
+                f"{name} has {tensor.dim()} axes; TensorRT allows {MAX_RANK}. Merge axes before "
+                "the call."
+            )
+        if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_nested:
+            raise OptionError(f"{name} must be a dense tensor with data, on the CPU or a GPU.")
+    return call.copy()
+
+
+def same_form(example: Call, other: Call) -> Call:
+    """A further example, with its arguments in the order of the first."""
+    first, second = (
+        {name: x.dtype if isinstance(x, torch.Tensor) else x for name, x in call.leaves.items()}
+        for call in (example, other)
+    )
+    for name in first | second:
+        if name not in first or name not in second or not same_value(first[name], second[name]):
+            raise OptionError(
+                f"The example calls differ in {name}, and only the shapes of tensors may. "
+                "Convert once for each kind of call."
+            )
+    return example.with_tensors(other.leaves[name] for name in example.tensors)
+
+
+def calibration_calls(example: Call, items: Any) -> list[Call]:
+    """Batches of a DataLoader or any iterable, as calls on the CPU."""
+    if isinstance(items, torch.Tensor):
+        items = [items]
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes):
+        raise OptionError(
+            f"calibration must be a DataLoader or another iterable of inputs such as "
+            f"{describe(example.tensors)}; got {type(items).__name__}."
+        )
+    batches = itertools.islice(items, MAX_CALIBRATION_BATCHES)
+    calls = [example.like(item).copy(torch.device("cpu")) for item in batches]
+    if not calls:
+        raise OptionError("calibration is empty. If it is a generator, it may be used up already.")
+    return calls

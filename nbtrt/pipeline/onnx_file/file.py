@@ -1,0 +1,126 @@
+"""Reads an ONNX file, and runs it in ONNX Runtime."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import keyword
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+import torch
+
+from nbtrt.backend.emulation import with_explicit_rounding
+from nbtrt.backend.preview import Session, to_numpy
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import FileError, first_line
+from nbtrt.core.files import as_path
+from nbtrt.ir.onnx_graph import TORCH_TYPES, OnnxGraph
+
+
+@dataclass(eq=False)
+class OnnxFile:
+    """An ONNX model that can be called like a module."""
+
+    name: str
+    graph: OnnxGraph
+    output_ranks: dict[str, int] = field(default_factory=dict)  # as run; a file need not say
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, onnx.ValueInfoProto]:
+        """The inputs, under names that Python can pass: `input.1` becomes `input_1`."""
+        found: dict[str, onnx.ValueInfoProto] = {}
+        for value in self.graph.proto.graph.input:
+            name = re.sub(r"\W", "_", value.name)
+            while not name.isidentifier() or keyword.iskeyword(name) or name in found:
+                name = f"_{name}"
+            found[name] = value
+        return found
+
+    @functools.cached_property
+    def session(self) -> Session:
+        return Session(with_explicit_rounding(self.graph))
+
+    def feed(self, call: Call) -> dict[str, np.ndarray]:
+        return {value.name: to_numpy(call.tensors[name]) for name, value in self.arguments.items()}
+
+    @property
+    def signature(self) -> inspect.Signature:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        return inspect.Signature([inspect.Parameter(name, kind) for name in self.arguments])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        results = self.session.run(self.feed(Call(self.signature, args, kwargs)))
+        pairs = list(zip(self.graph.proto.graph.output, results, strict=True))
+        self.output_ranks |= {value.name: x.dim() for value, x in pairs}
+        typed = [x.to(dtype_of(value)) for value, x in pairs]
+        return typed[0] if len(typed) == 1 else tuple(typed)
+
+
+def dtype_of(value: onnx.ValueInfoProto) -> torch.dtype:
+    if value.type.tensor_type.elem_type not in TORCH_TYPES:
+        raise FileError(
+            f"{value.name} is not a tensor of numbers, and an engine takes and returns only those. "
+            "Export the model without strings, sequences or maps."
+        )
+    return TORCH_TYPES[value.type.tensor_type.elem_type]
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | str]:
+    dims = value.type.tensor_type.shape.dim
+    return [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in dims
+    ]
+
+
+def _is_well_formed(model: onnx.ModelProto) -> bool:
+    """Looser than ONNX's checker, which refuses files that TensorRT takes."""
+    graph = model.graph
+    values = (*graph.input, *graph.output, *graph.initializer)
+    made = [name for node in graph.node for name in node.output]
+    texts = [value.name for value in values] + made
+    texts += [text for node in graph.node for text in (node.name, node.op_type, node.domain)]
+    known = {"", *made, *(value.name for value in (*graph.input, *graph.initializer))}
+    wanted = [name for node in graph.node for name in node.input] + [v.name for v in graph.output]
+    is_text = all(isinstance(text, str) for text in texts)  # bytes, if it is not UTF-8
+    return bool(model.opset_import and graph.output) and is_text and known.issuperset(wanted)
+
+
+def read_onnx(given: str | os.PathLike[str]) -> OnnxGraph:
+    path = as_path(given)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except Exception:  # protobuf's errors differ between its implementations
+        model = onnx.ModelProto()
+    if not _is_well_formed(model):
+        raise FileError(
+            f"{path} is not an ONNX model, or is cut short. Give a file from torch.onnx.export or "
+            "another exporter; open a saved nbtrt module with nbtrt.load."
+        )
+    try:
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        onnx.load_external_data_for_model(model, str(path.parent))
+        graph = OnnxGraph.from_model(model)
+        for initializer in graph.proto.graph.initializer:
+            if initializer.data_type in TORCH_TYPES:
+                graph.constant(initializer)  # raises if its bytes do not fit its shape
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise FileError(
+            f"The weights of {path} cannot be read: {first_line(error)}. Its external data files "
+            "must lie beside it, under their original names."
+        ) from None
+    constants = {tensor.name for tensor in graph.proto.graph.initializer}
+    inputs = [value for value in graph.proto.graph.input if value.name not in constants]
+    del graph.proto.graph.input[:]
+    graph.proto.graph.input.extend(inputs)
+    graph.proto.ir_version = min(max(graph.proto.ir_version, 4), 10)
+    return graph

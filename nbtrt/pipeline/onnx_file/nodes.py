@@ -1,0 +1,82 @@
+"""An ONNX file as a `Graph` whose ops are its nodes, so that a mismatch can be traced to one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import torch
+from onnx import helper
+
+from nbtrt.backend.emulation import with_explicit_rounding
+from nbtrt.backend.preview import Session, to_numpy
+from nbtrt.core.errors import ExecutionError
+from nbtrt.ir.graph import Graph, Line, Op, OpOrigin, TensorType, Value
+from nbtrt.ir.onnx_graph import ONNX_TYPES, TORCH_TYPES, OnnxGraph, reads
+from nbtrt.ir.provenance import op_name_at
+from nbtrt.pipeline.onnx_file.file import OnnxFile
+
+
+@dataclass(frozen=True, eq=False)
+class NodeKernel:
+    """An op's target: runs one node in ONNX Runtime, on torch tensors."""
+
+    node: onnx.NodeProto
+    opsets: Sequence[onnx.OperatorSetIdProto]
+    inputs: Sequence[str]
+    results: Mapping[str, torch.dtype]
+    namespace, tags = "onnx", ()  # what a `Graph` asks of a torch op
+
+    def __str__(self) -> str:
+        """The like op's name in torch, by which FLOPs are estimated."""
+        return {"Gemm": "mm"}.get(self.node.op_type, self.node.op_type.lower())
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = dict(zip(self.inputs, tensors, strict=True))
+        graph = helper.make_graph(
+            [self.node],
+            "node",
+            [
+                helper.make_tensor_value_info(n, ONNX_TYPES[x.dtype], x.shape)
+                for n, x in given.items()
+            ],
+            [
+                helper.make_tensor_value_info(n, ONNX_TYPES[t], None)
+                for n, t in self.results.items()
+            ],
+        )
+        model = OnnxGraph(helper.make_model(graph, opset_imports=self.opsets, ir_version=10))
+        feed = {name: to_numpy(x) for name, x in given.items()}
+        try:
+            results = Session(with_explicit_rounding(model)).run(feed, quick=True)
+        except ExecutionError as error:
+            raise RuntimeError(str(error)) from None  # as a torch op would
+        device = tensors[0].device if tensors else None
+        return [x.to(device, t) for x, t in zip(results, self.results.values(), strict=True)]
+
+
+def read_graph(file: OnnxFile, element_types: Mapping[str, int]) -> Graph:
+    """Its types have no shapes, and values that are no tensors of numbers have no types."""
+    proto = file.graph.proto
+    dtypes = {
+        name: TORCH_TYPES[kind] for name, kind in element_types.items() if kind in TORCH_TYPES
+    }
+    values = (*proto.graph.input, *proto.graph.initializer)
+    outer = {value.name for value in values} | {n for node in proto.graph.node for n in node.output}
+    ops = []
+    for index, node in enumerate(proto.graph.node):
+        inputs = [name for name in dict.fromkeys(reads(node)) if name in outer]
+        results = {name: dtypes[name] for name in node.output if name in dtypes}
+        kernel = NodeKernel(node, proto.opset_import, inputs, results)
+        origin = OpOrigin(node.op_type, node.name, Line(f"{file.name}:node {index}"))
+        ops.append(
+            Op(op_name_at(index), kernel, tuple(map(Value, inputs)), {}, (*results,), origin)
+        )
+    return Graph(
+        [value.name for value in proto.graph.input],
+        ops,
+        [Value(value.name) for value in proto.graph.output],
+        {name: TensorType(dtype, ()) for name, dtype in dtypes.items()},
+        {x.name: file.graph.constant(x) for x in proto.graph.initializer if x.name in dtypes},
+    )

@@ -1,0 +1,164 @@
+"""An ONNX file as a model source, with example inputs that are given or made up."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtrt.backend.build_context import BuildContext
+from nbtrt.core.calls import Call, dtype_name
+from nbtrt.core.errors import OptionError, ShapeError
+from nbtrt.core.files import as_path
+from nbtrt.core.report_rows import LayerError
+from nbtrt.core.settings import Settings
+from nbtrt.pipeline.examples import private_call
+from nbtrt.pipeline.onnx_file.conversion import FileConversion
+from nbtrt.pipeline.onnx_file.file import OnnxFile, declared_shape, dtype_of, read_onnx
+from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.source import Baseline, ModelSource
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.shapes.space import ShapeSpace
+from nbtrt.shapes.spec import AxisSpec, Spec, parse_profiles
+
+
+@dataclass(eq=False)
+class OnnxSource(ModelSource):
+    """The file in ONNX Runtime is the reference for accuracy and for latency."""
+
+    model: OnnxFile
+
+    def convert(self, context: BuildContext, space: ShapeSpace, report_only: bool) -> CompiledModel:
+        return FileConversion(context, self, space, report_only).run()
+
+    def check_shapes(self, settings: Settings, space: ShapeSpace) -> ShapeSpace:
+        list(PreparedModel.of(self, settings, space).inputs_to_check(None))
+        return space
+
+    def error_by_module(self, compiled: CompiledModel) -> list[LayerError]:
+        raise OptionError(
+            "An ONNX file has no torch submodules. See .report.accuracy for its outputs."
+        )
+
+    def baseline(self, device: torch.device) -> Baseline:
+        return Baseline(self.name, "ONNX Runtime (CPU), the file as it is", self.model)
+
+    def profiles_from(self, shapes: Any) -> list[dict[str, Spec]]:
+        return _profiles(self.model, shapes)
+
+
+def open_onnx(path: str | os.PathLike[str], args: Any, kwargs: Any, shapes: Any) -> OnnxSource:
+    file = OnnxFile(as_path(path).name, read_onnx(path))
+    if args is None and not kwargs:
+        call = Call(file.signature, _made_up_inputs(file, _profiles(file, shapes)), {})
+    else:
+        call = _given_inputs(file, args, kwargs)
+    return OnnxSource(file, [call], name=file.name)
+
+
+def _profiles(file: OnnxFile, shapes: Any) -> list[dict[str, Spec]]:
+    """Specs by argument name. Axes that the file names alike share the range given for one."""
+    arguments = {value.name: name for name, value in file.arguments.items()}
+    profiles = [
+        {arguments.get(k, k): spec for k, spec in p.items()} for p in parse_profiles(shapes)
+    ]
+    for profile in profiles:
+        named: dict[str, AxisSpec] = {}
+        for name, value in file.arguments.items():
+            for index, (dim, axis) in enumerate(
+                zip(declared_shape(value), profile.get(name, ()), strict=False)
+            ):
+                if (
+                    isinstance(dim, int)
+                    and axis.min is not None
+                    and (axis.min, axis.max) != (dim, dim)
+                ):
+                    raise ShapeError(
+                        f"{file.name} fixes axis {index} of {value.name} at {dim}, but the spec "
+                        f"has {axis}. Write {dim} there, or export the model with that axis "
+                        "dynamic.",
+                        (name, index),
+                    )
+                if isinstance(dim, str) and dim and axis.min is not None:
+                    named.setdefault(
+                        dim, replace(axis, name=axis.name or re.sub(r"\W|^(?=\d)", "_", dim))
+                    )
+        for name, value in file.arguments.items():
+            dims = declared_shape(value)
+            if (
+                name not in profile
+                and any(dim in named for dim in dims)
+                and all(isinstance(d, int) or d in named for d in dims)
+            ):
+                profile[name] = tuple(
+                    AxisSpec(d, d, d) if isinstance(d, int) else named[d] for d in dims
+                )
+            elif name in profile and len(dims) == len(profile[name]):
+                pairs = zip(dims, profile[name], strict=True)
+                profile[name] = tuple(
+                    named[d] if d in named and replace(named[d], name=None) == axis else axis
+                    for d, axis in pairs
+                )
+    return profiles
+
+
+def _made_up_inputs(file: OnnxFile, profiles: list[dict[str, Spec]]) -> tuple[torch.Tensor, ...]:
+    profile = profiles[0] if profiles else {}
+    sized = {a.name: a for spec in profile.values() for a in spec if a.min is not None}
+    generator = torch.Generator().manual_seed(0)
+    tensors = []
+    for name, value in file.arguments.items():
+        dims: list[Any] = declared_shape(value)
+        if name in profile:
+            axes = [
+                axis if axis.min is not None else sized.get(axis.name, AxisSpec(1, 1, 1))
+                for axis in profile[name]
+            ]
+            dims = [axis.max if axis.opt is None else axis.opt for axis in axes]
+        if any(isinstance(dim, str) for dim in dims) or not (
+            name in profile or value.type.tensor_type.HasField("shape")
+        ):
+            spec = (
+                ",".join("1:8:32" if isinstance(dim, str) else str(dim) for dim in dims) or "SPEC"
+            )
+            raise ShapeError(
+                f"{file.name} leaves the shape of {value.name} open: {dims}. Give its range, as in "
+                f"--shape {name} {spec} (in Python, shapes=), or pass an example input."
+            )
+        dtype = dtype_of(value)
+        # 1 is a valid token id, class and mask value alike.
+        made = (
+            torch.randn(dims, generator=generator) if dtype.is_floating_point else torch.ones(dims)
+        )
+        tensors.append(made.to(dtype))
+    return tuple(tensors)
+
+
+def _given_inputs(file: OnnxFile, args: Any, kwargs: Any) -> Call:
+    names = {value.name: name for name, value in file.arguments.items()}
+    args = (args,) if isinstance(args, np.ndarray) else args
+    if isinstance(kwargs, Mapping):
+        kwargs = {names.get(key, key): value for key, value in kwargs.items()}
+    given = Call.of(file.signature, args, kwargs).arguments
+    tensors = []
+    for name, value in file.arguments.items():
+        tensor, dims = given[name], declared_shape(value)
+        tensor = torch.from_numpy(tensor.copy()) if isinstance(tensor, np.ndarray) else tensor
+        fits = isinstance(tensor, torch.Tensor) and tensor.dtype is dtype_of(value)
+        if fits and value.type.tensor_type.HasField("shape"):
+            fits = len(dims) == tensor.dim() and all(
+                isinstance(dim, str) or dim == size
+                for dim, size in zip(dims, tensor.shape, strict=True)
+            )
+        if not fits:
+            raise OptionError(
+                f"{file.name} takes {value.name} as {dtype_name(dtype_of(value))}{dims}. Pass such "
+                "a tensor, or leave the example out."
+            )
+        tensors.append(tensor.cpu())
+    return private_call(Call(file.signature, tuple(tensors), {}))

@@ -1,0 +1,197 @@
+"""Converts a module that one graph can stand for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbtrt.backend.build_context import BuildContext
+from nbtrt.capture.attention import restate_attention
+from nbtrt.capture.snapshot import scratch_copy
+from nbtrt.core.errors import TraceMismatchError, UnsupportedError, first_line
+from nbtrt.core.report import Report, unfused_attention_notice
+from nbtrt.core.report_rows import OpRow
+from nbtrt.ir.assignment import Assignment, Decision, Refusal
+from nbtrt.ir.graph import Graph, Op
+from nbtrt.ir.interpreter import run_graph
+from nbtrt.partition import refusals, rows
+from nbtrt.partition.graph_planner import GraphPlanner
+from nbtrt.partition.translations import strategies_for
+from nbtrt.pipeline.accuracy_fallback import ProgramConversion
+from nbtrt.pipeline.diagnosis import Diagnosis
+from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.tracing import traced
+from nbtrt.pipeline.verdicts import verdict_key
+from nbtrt.precision import calibration
+from nbtrt.rewrites import registry
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.shapes.ranges import corner
+from nbtrt.translate.assembly import Segment
+from nbtrt.translate.boundaries import port_labels, with_data_ranges
+from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
+from nbtrt.verify.compare import compare
+from nbtrt.verify.converters import wrong_converters
+from nbtrt.verify.reference import Outcome, Sample, outcome_of
+from nbtrt.verify.tolerance import rounding_of
+
+
+class WholeConversion(ProgramConversion):
+    """Raises CaptureError if there is no graph, and TraceMismatchError if it proves wrong."""
+
+    planner: GraphPlanner
+
+    def __init__(self, context: BuildContext, prepared: PreparedModel) -> None:
+        self.context = context
+        with context.stage("capture"):
+            prepared, graph, self.layout, edges = traced(prepared)
+            self.prepared, self._unstable = prepared, edges.unstable
+            if not edges.unstable:
+                graph = restate_attention(graph, prepared.space.profiles, self._is_chosen)
+        self.graph, self.guard = graph, prepared.guard(context.target.device)
+        self.inputs = prepared.inputs_to_check(graph, edges.witnesses)
+        dtypes = {kind.dtype for kind in graph.types.values()}
+        self.rounding = rounding_of(context.settings.precision, dtypes, context.uses_tf32)
+        self._profiles = with_data_ranges(graph, prepared.space.profiles)
+        self._labels = port_labels(graph, self.layout, *prepared.source.port_names)
+        # Not a method: the planner would then keep this object, and its weights, in a cycle.
+        feeds = functools.partial(_segment_feeds, prepared, graph, self.inputs)
+        self.planner = GraphPlanner(context, graph, feeds, self._profiles, self._labels)
+
+    def _is_chosen(self, op: Op) -> bool:
+        """Whether the user has said how the op is to run."""
+        has_converter = registry.converter_for(op.target) or registry.is_disabled(op.target)
+        return bool(has_converter or (op.site and self.prepared.kept(op.site)))
+
+    def first_assignment(self) -> Assignment:
+        graph, prepared = self.graph, self.prepared
+        with self.context.stage("translate"):
+            decisions = {op: self._first_decision(op) for op in graph.ops}
+            for op in (op for op in graph.downstream(self._unstable) if decisions[op].strategies):
+                decisions[op] = decisions[op].in_torch(
+                    Refusal(
+                        "its shape follows another rule at some sizes in the range",
+                        "Name the axes, as in squeeze(-1), or narrow the range.",
+                        self._unstable.get(op, "so does its input's"),
+                    )
+                )
+            device, tolerance = prepared.source.device, prepared.exact_tolerance
+            for op, message in wrong_converters(graph, self.inputs, device, tolerance).items():
+                wrong = refusals.refused_at("converter", op, message)
+                decision = decisions[op]
+                if decision.strategies:
+                    decisions[op] = decision.with_next_strategy(wrong)
+                else:
+                    decisions[op] = replace(decision, first_failure=wrong)
+            assignment = Assignment(prepared.settings.precision).changed(decisions)
+            return self.planner.translations.settled(assignment)
+
+    def _first_decision(self, op: Op) -> Decision:
+        """What can be told without asking TensorRT."""
+        graph, prepared = self.graph, self.prepared
+        if refusal := refusals.before_translation(op, graph, self._profiles[0], prepared.kept):
+            return Decision().in_torch(refusal)
+        pin = self._pin_reason(op) if self.planner.recipe.lowers else ""
+        return Decision(strategies_for(op), pin=pin)
+
+    def _pin_reason(self, op: Op) -> str:
+        pinned, types = self.prepared.pinned, self.graph.types
+        if op.site and pinned(op.site):
+            return "pinned by " + ("fp32_ops" if pinned.has_op(op.site.op) else "fp32_modules")
+        reads_floats = any(types[name].dtype is torch.float32 for name in op.inputs)
+        yields_indices = reads_floats and any(types[n].dtype is torch.int64 for n in op.results)
+        return "it yields indices, which rounding would change" if yields_indices else ""
+
+    # --- Verification
+
+    def inputs_for(self, compiled: CompiledModel) -> VerificationInputs:
+        return self.inputs
+
+    def new_accumulator(self) -> AccuracyAccumulator:
+        return self.prepared.accumulator(self.rounding)
+
+    def verdict_key(self, compiled: CompiledModel) -> str:
+        program, tolerance = self.program(self.plan.steps), self.new_accumulator().tolerance
+        return verdict_key(self.context, program, self.inputs, tolerance)
+
+    def diagnose(
+        self, compiled: CompiledModel, sample: Sample, outcome: Outcome | None, mismatch: str
+    ) -> Diagnosis:
+        """If the graph itself, run in torch, differs from the module, no engine is at fault."""
+
+        def in_torch(*args: Any, **kwargs: Any) -> Any:
+            tensors, device = self.guard.check(args, kwargs)[0], self.prepared.source.device
+            return self.layout.build(iter(run_graph(self.graph, tensors, sample.point, device)))
+
+        try:
+            result = outcome_of(in_torch, sample.call).result
+            gap = compare(result, sample.expected.result, self.prepared.exact_tolerance).mismatch
+        except (RuntimeError, IndexError) as error:
+            gap = first_line(error)
+        if gap:
+            raise TraceMismatchError(
+                f"its trace does not behave as it does on {sample.label}: {gap}"
+            )
+        return super().diagnose(compiled, sample, outcome, mismatch)
+
+    def check_further(self, compiled: CompiledModel, accumulator: AccuracyAccumulator) -> None:
+        """A model that updates its buffers is called twice."""
+        if self.graph.constants.keys().isdisjoint(self.graph.updates):
+            return
+        example, clone = self.prepared.example, compiled.clone()
+        original = scratch_copy(self.prepared.source.model)
+        for model in (original, clone):
+            outcome_of(model, example.call)
+        expected = outcome_of(original, example.call)
+        second = replace(example, label="a second call", expected=expected)
+        comparison = accumulator.run(clone, second)[1]
+        if comparison.mismatch:
+            raise TraceMismatchError(
+                f"on a second call, with its buffers updated, {comparison.mismatch}"
+            )
+        accumulator.add(second, comparison)
+
+    # --- The report
+
+    def report(self, compiled: CompiledModel) -> Report:
+        work = rows.op_flops(self.graph, corner(self._profiles[0], "opt"))
+        op_rows = rows.op_rows(self.graph, self.plan.assignment, work)
+        self._refuse_blockers(op_rows)
+        segments = rows.segment_rows(self.graph, self.plan.steps, work, self._labels)
+        return Report(self.prepared.source.name, op_rows, segments, notices=tuple(self._notices()))
+
+    def _notices(self) -> Iterator[str]:
+        yield from self.prepared.notices
+        for op in self.graph.ops:
+            problem = self.plan.assignment[op].first_failure
+            if problem and registry.converter_for(op.target):
+                yield (
+                    f"For {op.target.overloadpacket}, {problem.reason}, so it was not used: "
+                    f"{problem.detail}"
+                )
+        if self.plan.unfused_attention:
+            yield unfused_attention_notice(
+                self.plan.unfused_attention, self.planner.recipe.is_narrow
+            )
+
+    def _refuse_blockers(self, op_rows: Sequence[OpRow]) -> None:
+        refused = (decision.refusal for decision in self.plan.assignment.decisions.values())
+        blocking = {refusal.reason for refusal in refused if refusal and refusal.is_blocker}
+        blockers = [row for row in op_rows if row.status == "torch" and row.reason in blocking]
+        if blockers and not self.context.settings.fallback:
+            raise UnsupportedError(
+                f"{sum(row.count for row in blockers)} op(s) cannot run in TensorRT, and fallback "
+                "is off:\n" + "\n".join(row.in_full() for row in blockers) + "\nLeave out "
+                "fallback=False (--no-fallback) to run them in torch."
+            )
+
+
+def _segment_feeds(
+    prepared: PreparedModel, graph: Graph, inputs: VerificationInputs, segment: Segment
+) -> Iterator[dict[str, np.ndarray]]:
+    calls = prepared.calls_to_measure(inputs, graph)
+    return calibration.segment_inputs(graph, segment, calls, prepared.source.device)

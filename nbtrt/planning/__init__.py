@@ -1,1 +1,0 @@
-"""Deciding which ops run in which engine."""

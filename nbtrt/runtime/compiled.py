@@ -1,0 +1,86 @@
+"""The result of a conversion, without the `nn.Module` around it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from nbtrt.backend.engine import Engine
+from nbtrt.backend.preflight import Target
+from nbtrt.core.report import Report
+from nbtrt.core.settings import Settings
+from nbtrt.ir.assignment import Assignment
+from nbtrt.runtime.input_guard import CheckedCall, InputGuard
+from nbtrt.runtime.program import Step, Watcher
+
+
+class Executable(Protocol):
+    """Runs a call that its guard has checked: a `Program`, or a `HybridModule`."""
+
+    device: torch.device
+
+    @property
+    def engines(self) -> list[Engine]: ...
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        """Engines and torch ops in running order; none where the model's own Python decides it."""
+
+    @property
+    def parts(self) -> Mapping[str, Sequence[CompiledModel]]:
+        """The submodules that were converted by themselves, by path."""
+
+    @property
+    def is_one_engine(self) -> bool:
+        """Whether a single engine computes it all, with no state."""
+
+    def kept_python(self) -> nn.Module | None:
+        """A copy, in torch alone, of the module whose Python runs around the parts."""
+
+    def run(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checked: CheckedCall,
+        watch: Watcher | None,
+    ) -> Any: ...
+
+    def clone(
+        self, swap: Callable[[Engine], Engine] = ..., device: torch.device | None = None
+    ) -> Executable: ...
+
+
+@dataclass(eq=False)
+class CompiledModel:
+    """An executable, the guard in front of it, and the record of how it was made."""
+
+    guard: InputGuard
+    body: Executable
+    report: Report
+    target: Target
+    settings: Settings
+    attributes: dict[str, Any] = field(default_factory=dict)  # the original's plain ones
+    # A loaded module has neither. The source is a `ModelSource`, a layer that this one cannot name.
+    assignment: Assignment | None = None
+    source: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(args, kwargs)
+
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], watch: Watcher | None = None
+    ) -> Any:
+        return self.body.run(args, kwargs, self.guard.check(args, kwargs), watch)
+
+    def clone(
+        self,
+        swap: Callable[[Engine], Engine] = lambda engine: engine,
+        device: torch.device | None = None,
+    ) -> CompiledModel:
+        """A copy with state of its own. `swap` gives its engines; by default they are shared."""
+        guard = self.guard.on(device) if device else self.guard
+        return replace(self, guard=guard, body=self.body.clone(swap, device))

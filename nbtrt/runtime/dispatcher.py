@@ -1,0 +1,37 @@
+"""Sends each call to the first compiled model whose guard takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtrt.core.errors import InputError
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.runtime.program import Watcher
+
+OnMiss = Callable[[InputError, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Dispatcher:
+    """Checks a call once against each variant in turn. A miss raises, or goes to `on_miss`."""
+
+    def __init__(self, variants: Sequence[CompiledModel], on_miss: OnMiss | None = None) -> None:
+        self._variants, self._on_miss = variants, on_miss
+
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], watch: Watcher | None = None
+    ) -> Any:
+        for variant in self._variants:
+            try:
+                checked = variant.guard.check(args, kwargs)
+            except InputError as miss:
+                if variant is not self._variants[-1]:
+                    continue
+                if self._on_miss is None:
+                    raise
+                # Without its traceback, which would keep the arguments alive in a cycle.
+                last_miss = miss.with_traceback(None)
+            else:
+                return variant.body.run(args, kwargs, checked, watch)
+        assert self._on_miss is not None
+        return self._on_miss(last_miss, args, kwargs)

@@ -1,0 +1,80 @@
+"""Says why some shapes fit no profile, and which spec would take them."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import replace
+
+from nbtrt.shapes.ranges import Range
+from nbtrt.shapes.space import Place, Shapes, ShapeSpace
+from nbtrt.shapes.spec import AxisSpec, format_spec
+
+
+def explain_mismatch(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
+    """The fault, and its cure."""
+    return _wrong_rank(space, shapes) or _unequal(space, shapes) or _out_of_range(space, shapes)
+
+
+def _wrong_rank(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
+    for name, axes in space.axes.items():
+        if len(shapes[name]) != len(axes):
+            allowed = " or ".join(profile[name] for profile in space.as_text())
+            spec = ",".join(map(str, shapes[name])) or "scalar"
+            return (
+                f"{name} has {len(shapes[name])} axes, shape {shapes[name]}, but the module was "
+                f"converted for {len(axes)}: {allowed}.",
+                f"Reshape it, or convert again with such an example and --shape {name} {spec}.",
+            )
+    return None
+
+
+def _unequal(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
+    for symbol in space.profiles[0]:
+        (name, axis), *others = space.places(symbol)
+        for other, its_axis in others:
+            if shapes[other][its_axis] != shapes[name][axis]:
+                return (
+                    f"Axis {axis} of {name} is {shapes[name][axis]} and axis {its_axis} of {other} "
+                    f"is {shapes[other][its_axis]}, but both are named {symbol} and must be equal.",
+                    "If the model lets them differ, convert again with two names in --shape.",
+                )
+    return None
+
+
+def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
+    def span(number: int, place: Place) -> Range:
+        axis = space.axes[place[0]][place[1]]
+        return space.profiles[number][axis] if isinstance(axis, str) else Range.fixed(axis)
+
+    def outside(number: int) -> list[Place]:
+        places = ((name, axis) for name, shape in shapes.items() for axis in range(len(shape)))
+        return [p for p in places if shapes[p[0]][p[1]] not in span(number, p)]
+
+    numbers = range(len(space.profiles))
+    nearest = min(numbers, key=lambda number: len(outside(number)))
+    name, axis = outside(nearest)[0]
+    allowed = " or ".join(dict.fromkeys(span(n, (name, axis)).in_words() for n in numbers))
+    widened = {
+        owner: format_spec(
+            tuple(
+                _widened(entry, span(nearest, (owner, index)), shapes[owner][index])
+                for index, entry in enumerate(spec)
+            )
+        )
+        for owner, spec in space.specs()[nearest].items()
+    }
+    flags = " ".join(f"--shape {shlex.quote(owner)} {spec}" for owner, spec in widened.items())
+    own = span(nearest, (name, axis))
+    several = " No one profile takes all of this call's sizes." if len(numbers) > 1 else ""
+    return (
+        f"Axis {axis} of {name} is {shapes[name][axis]} (shape {shapes[name]}), but its spec "
+        f"allows {allowed}.{several}",
+        "Pad the input to such a size."
+        if (shapes[name][axis] - own.min) % own.step
+        else f"To allow it, convert with {flags} (in Python, shapes={widened}).",
+    )
+
+
+def _widened(entry: AxisSpec, span: Range, size: int) -> AxisSpec:
+    step = 1 if (size - span.min) % span.step else span.step
+    return replace(entry, min=min(span.min, size), max=max(span.max, size), step=step)

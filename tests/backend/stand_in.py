@@ -1,0 +1,404 @@
+"""A strict stand-in for TensorRT's run-time classes, which need a GPU.
+
+Enums, the logger and the callback bases are the real bindings'; plans come from the real builder,
+and inputs and outputs from the real parser. It refuses what TensorRT refuses, and reads and writes
+through the addresses that it is given. Like the bindings, it keeps no config or cache alive.
+"""
+
+import ctypes
+import itertools
+import json
+import threading
+import time
+import weakref
+from dataclasses import dataclass, field, replace
+
+import tensorrt_rtx as trt
+import torch
+
+from nbtrt.backend import flavours
+from nbtrt.backend.preview import PreviewExecutor
+
+DTYPES = {
+    trt.DataType.FLOAT: torch.float32,
+    trt.DataType.HALF: torch.float16,
+    trt.DataType.BF16: torch.bfloat16,
+    trt.DataType.INT64: torch.int64,
+    trt.DataType.INT32: torch.int32,
+    trt.DataType.UINT8: torch.uint8,
+    trt.DataType.BOOL: torch.bool,
+}
+STRATEGIES = trt.DynamicShapesKernelSpecializationStrategy
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: trt.DataType
+    shape: tuple
+    is_shape_tensor: bool
+
+
+def parsed_ports(spec):
+    logger = flavours.logger_of(trt)
+    builder = trt.Builder(logger)
+    network = flavours.new_network(trt, builder)
+    assert trt.OnnxParser(network, logger).parse(spec.graph.to_bytes())
+    logger.drain()
+    inputs, outputs = (
+        [Tensor(x.name, x.dtype, tuple(x.shape), x.is_shape_tensor) for x in map(get, range(count))]
+        for get, count in (
+            (network.get_input, network.num_inputs),
+            (network.get_output, network.num_outputs),
+        )
+    )
+    # The network marks no output. By the header, infer_shapes writes those made of shape inputs.
+    sizes = {x.name for x in inputs if x.is_shape_tensor}
+    for node in spec.graph.proto.graph.node:
+        if node.op_type in ("Identity", "Add", "Mul") and sizes.issuperset(node.input):
+            sizes.update(node.output)
+    return inputs, [replace(x, is_shape_tensor=x.name in sizes) for x in outputs]
+
+
+@dataclass
+class ContextRecord:
+    """What became of a context. Tests read this, since holding the context would keep it alive."""
+
+    graphs: str | None = None
+    strategy: str | None = None
+    loaded_kernels: bytes | None = None
+    nvtx_verbosity: trt.ProfilingVerbosity = trt.ProfilingVerbosity.DETAILED
+    addresses: dict = field(default_factory=dict)
+    shapes_run: list = field(default_factory=list)
+    is_freed: bool = False
+
+
+def read(address, shape, dtype):
+    tensor = torch.empty(shape, dtype=dtype)
+    ctypes.memmove(tensor.data_ptr(), address, tensor.nbytes)
+    return tensor
+
+
+def write(address, tensor):
+    assert address and address % 256 == 0
+    dense = tensor.contiguous()
+    ctypes.memmove(address, dense.data_ptr(), dense.nbytes)
+
+
+class TensorRT:
+    """Takes the place of the `tensorrt` module."""
+
+    def __init__(self, cuda):
+        self.cuda = cuda
+        self.specs = {}  # by plan
+        self.calls = []
+        self.failing = set()  # methods that report failure
+        self.refuses_context = lambda spec: False
+        self.spoil = lambda spec, results: results
+        self.spoil_specialised = self.spoil
+        self.ports = parsed_ports
+        self.contexts = []
+        self.violations = []  # what would be undefined behaviour on a GPU
+
+    def __getattr__(self, name):
+        return getattr(trt, name)
+
+    def Runtime(self, logger):
+        if not self.allows("Runtime"):
+            raise TypeError("pybind11::init(): factory function returned nullptr")
+        return Runtime(self, logger)
+
+    def allows(self, method, condition=True):
+        self.calls.append(method)
+        if condition and method not in self.failing:
+            return True
+        trt._nbtrt_logger.log(trt.ILogger.Severity.ERROR, f"{method} was refused")
+        return False
+
+
+class Runtime:
+    def __init__(self, owner, logger):
+        assert isinstance(logger, trt.ILogger)
+        self._owner = owner
+
+    def deserialize_cuda_engine(self, serialized_engine):
+        owner = self._owner
+        known = serialized_engine in owner.specs and owner.cuda.is_current
+        return (
+            ICudaEngine(owner, owner.specs[serialized_engine])
+            if owner.allows("deserialize_cuda_engine", known)
+            else None
+        )
+
+
+class ICudaEngine:
+    def __init__(self, owner, spec):
+        self._owner, self._spec = owner, spec
+        self._inputs, self._outputs = owner.ports(spec)
+        self._ports = {port.name: port for port in (*self._inputs, *self._outputs)}
+        self._preview = PreviewExecutor(spec)
+
+    @property
+    def num_io_tensors(self):
+        return len(self._ports)
+
+    def get_tensor_name(self, index):
+        return list(self._ports)[index]
+
+    def get_tensor_mode(self, name):
+        return (
+            trt.TensorIOMode.INPUT if self._ports[name] in self._inputs else trt.TensorIOMode.OUTPUT
+        )
+
+    def get_tensor_dtype(self, name):
+        return self._ports[name].dtype
+
+    def get_tensor_format(self, name):
+        return trt.TensorFormat.LINEAR
+
+    def get_tensor_location(self, name):
+        return (
+            trt.TensorLocation.HOST
+            if self.is_shape_inference_io(name)
+            else trt.TensorLocation.DEVICE
+        )
+
+    def is_shape_inference_io(self, name):
+        return self._ports[name].is_shape_tensor
+
+    def create_runtime_config(self):
+        return IRuntimeConfig(self._owner)
+
+    def create_execution_context(self, runtime_config=None):
+        owner = self._owner
+        possible = owner.cuda.is_current and not owner.refuses_context(self._spec)
+        if not owner.allows("create_execution_context", possible):
+            return None
+        owner.cuda.log.append(("new context",))
+        return IExecutionContext(self, runtime_config)
+
+    def create_engine_inspector(self):
+        return EngineInspector(self._spec)
+
+
+class EngineInspector:
+    def __init__(self, spec):
+        self._nodes = spec.graph.proto.graph.node
+
+    def get_engine_information(self, format):
+        assert format == trt.LayerInformationFormat.JSON
+        layers = [
+            {"Name": f"layer{i}", "Metadata": f"[ONNX Layer: {n.name}]"}
+            for i, n in enumerate(self._nodes)
+        ]
+        return json.dumps({"Layers": layers})
+
+
+class IRuntimeCache:
+    _loaded = None
+
+    def __init__(self):
+        self._kernels = set()
+
+    def deserialize(self, blob):
+        self._loaded, self._kernels = blob, set(blob.split(b";"))
+        return True
+
+    def serialize(self):
+        return b";".join(sorted(self._kernels))
+
+
+class IRuntimeConfig:
+    cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED
+    dynamic_shapes_kernel_specialization_strategy = STRATEGIES.LAZY
+
+    def __init__(self, owner):
+        self._owner, self._cache = owner, None
+
+    def __setattr__(self, name, value):
+        assert name.startswith("_") or hasattr(type(self), name)
+        super().__setattr__(name, value)
+
+    def __del__(self):
+        if self._cache and self._cache() is None:
+            self._owner.violations.append("a kernel cache was freed before its config")
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = weakref.ref(cache)
+        return True
+
+
+class IExecutionContext:
+    profiler = None
+    _numbers = itertools.count()
+
+    def __init__(self, engine, config):
+        self._engine, self._owner, self._spec = engine, engine._owner, engine._spec
+        self._config, self._cache = config and weakref.ref(config), config and config._cache
+        self._record, self._number = ContextRecord(), next(self._numbers)
+        self._profile, self._shapes, self._allocators = 0, {}, {}
+        self._addresses = self._record.addresses
+        self._busy, self._last_enqueued = threading.Lock(), None
+        self._owner.contexts.append(self._record)
+        if config:
+            self._record.graphs = config.cuda_graph_strategy.name
+            self._record.strategy = config.dynamic_shapes_kernel_specialization_strategy.name
+        if self._cache:
+            self._record.loaded_kernels = self._cache()._loaded
+            self._cache()._kernels.add(b"generic")
+
+    def __del__(self):
+        self._record.is_freed = True
+        if any(number == self._number for number, _ in self._owner.cuda.in_flight):
+            self._owner.violations.append("a context was freed while it ran")
+        if any(held and held() is None for held in (self._config, self._cache)):
+            self._owner.violations.append("a config or a kernel cache was freed before its context")
+
+    @property
+    def nvtx_verbosity(self):
+        return self._record.nvtx_verbosity
+
+    @nvtx_verbosity.setter
+    def nvtx_verbosity(self, verbosity):
+        self._record.nvtx_verbosity = verbosity
+
+    def _in_profile(self, name, sizes):
+        profiles = self._spec.profiles
+        if not profiles or name not in profiles[self._profile]:
+            return True
+        low, _, high = profiles[self._profile][name]
+        return all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=True))
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        if not self._owner.allows(
+            "set_optimization_profile_async", profile_index < len(self._spec.profiles)
+        ):
+            raise RuntimeError("Error in set optimization profile async.")
+        self._owner.cuda.log.append(("switch", stream_handle))
+        self._profile, self._shapes = profile_index, {}
+        return True
+
+    def set_input_shape(self, name, shape):
+        port = self._engine._ports[name]
+        valid = len(shape) == len(port.shape) and all(
+            f in (-1, n) for f, n in zip(port.shape, shape, strict=True)
+        )
+        if not self._owner.allows(
+            "set_input_shape",
+            valid and (not shape or port.is_shape_tensor or self._in_profile(name, shape)),
+        ):
+            return False
+        self._shapes[name] = tuple(shape)
+        return True
+
+    def set_tensor_address(self, name, memory):
+        if not self._owner.allows(
+            "set_tensor_address", name in self._engine._ports and memory % 256 == 0
+        ):
+            return False
+        self._addresses[name] = memory
+        return True
+
+    def set_output_allocator(self, name, output_allocator):
+        self._allocators[name] = output_allocator
+        return self._owner.allows(
+            "set_output_allocator", isinstance(output_allocator, trt.IOutputAllocator)
+        )
+
+    def infer_shapes(self):
+        if not self._owner.allows("infer_shapes"):
+            raise RuntimeError("Error in infer shapes")
+        missing = [
+            port.name
+            for port in self._engine._inputs
+            if port.name not in (self._addresses if port.is_shape_tensor else self._shapes)
+        ]
+        for port in self._engine._outputs if not missing else ():
+            if port.is_shape_tensor and self._addresses.get(port.name):
+                write(self._addresses[port.name], self._run().results(with_data=False)[port.name])
+        return missing
+
+    def _run(self):
+        is_eager = self._record.strategy == "EAGER"
+        spoil = self._owner.spoil_specialised if is_eager else lambda _, results: results
+        state = self._profile, dict(self._shapes), dict(self._addresses), dict(self._allocators)
+        return Run(self._engine, spoil, *state)
+
+    def get_tensor_shape(self, name):
+        if any(node.op_type == "NonZero" for node in self._spec.graph.proto.graph.node):
+            return trt.Dims(self._engine._ports[name].shape)
+        return trt.Dims(tuple(self._run().results(with_data=False)[name].shape))
+
+    def execute_async_v3(self, stream_handle):
+        cuda = self._owner.cuda
+        bound = all(
+            self._addresses.get(name) or name in self._allocators for name in self._engine._ports
+        )
+        ready = bound and not self.infer_shapes() and cuda.is_current and not self._busy.locked()
+        if not self._owner.allows("execute_async_v3", ready):
+            return False
+        setup = self._profile, dict(self._shapes)
+        if cuda.capturing is not None:
+            # The first enqueue at new shapes allocates, and sizes that depend on data synchronise.
+            is_capturable = setup == self._last_enqueued and not self._allocators
+            cuda.capturing.is_invalid |= not self._owner.allows("capture", is_capturable)
+            cuda.capturing.work.append((self._number, self._run().execute))
+            return not cuda.capturing.is_invalid
+        self._last_enqueued = setup
+        self._record.shapes_run.append(setup[1])
+        if self._cache:
+            self._cache()._kernels.add(str(setup).encode())
+        cuda.log.append(("execute", stream_handle))
+        cuda.in_flight.add((self._number, stream_handle))
+        with self._busy:
+            time.sleep(0)  # the real call releases the GIL
+            self._run().execute()
+        for index, _ in enumerate(self._spec.graph.proto.graph.node if self.profiler else ()):
+            self.profiler.report_layer_time(f"layer{index}", 1.0)
+        return True
+
+
+@dataclass
+class Run:
+    """A context's state at one enqueue, which is what a CUDA graph freezes."""
+
+    engine: ICudaEngine
+    spoil: object
+    profile: int
+    shapes: dict
+    addresses: dict
+    allocators: dict
+
+    def results(self, with_data):
+        engine, spec = self.engine, self.engine._spec
+        inputs = [
+            read(self.addresses[p.name], self.shapes.get(p.name, p.shape), DTYPES[p.dtype])
+            if with_data or p.is_shape_tensor
+            else torch.zeros(self.shapes[p.name], dtype=DTYPES[p.dtype])
+            for p in engine._inputs
+        ]
+        if not with_data:  # a size that TensorRT keeps on the device sets no shape
+            inputs = [
+                x if p.is_shape_tensor or not ours.is_size else self._any_value(ours)
+                for x, p, ours in zip(inputs, engine._inputs, spec.inputs, strict=True)
+            ]
+        results = engine._owner.spoil(spec, engine._preview.run(inputs, self.profile))
+        names = (port.name for port in engine._outputs)
+        return dict(zip(names, self.spoil(spec, results), strict=True))
+
+    def _any_value(self, size):
+        return self.engine._spec.profiles[self.profile][size.name][0][0]
+
+    def execute(self):
+        for name, result in self.results(with_data=True).items():
+            address = self.addresses.get(name)
+            if allocator := self.allocators.get(name):
+                address = allocator.reallocate_output_async(name, 0, result.nbytes + 64, 256, 0)
+                allocator.notify_shape(name, trt.Dims(tuple(result.shape)))
+            write(address, result)
+
+
+CLASSES = [Runtime, ICudaEngine, EngineInspector, IRuntimeCache, IRuntimeConfig, IExecutionContext]

@@ -1,0 +1,135 @@
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import nbtrt
+from nbtrt.core import torch_private as private
+from tests.helpers import Sandwich, twist
+
+aten = torch.ops.aten
+ROOT = Path(__file__).parents[2]
+
+
+def test_schemas():
+    assert private.named_arguments(aten.add.Tensor, (1, 2), {}) == {
+        "self": 1,
+        "other": 2,
+        "alpha": 1,
+    }
+    assert private.positional_count(aten.add.Tensor) == 2
+    assert private.out_of_place(aten.add_.Tensor) is aten.add.Tensor
+    assert private.out_of_place(aten.__ior__.Tensor) is aten.__or__.Tensor
+    assert private.writes_in_place(aten.relu_.default)
+    assert private.overloads(twist) == [torch.ops.nbtrt_tests.twist.default]
+    assert aten.add.int not in private.overloads(aten.add)
+    assert private.decompositions(aten.linear.default)
+
+
+def test_storage_and_version():
+    x = torch.zeros(4)
+    assert private.storage_id(x) == private.storage_id(x[1:]) != private.storage_id(x.clone())
+    before = private.version_of(x)
+    assert private.version_of(x.add_(1)) > before
+
+
+def test_fake_world_records_what_is_assumed():
+    world = private.FakeWorld()
+    with world.active():
+        size = world.new_int(5, 1, 9)
+        assert torch.empty(size).shape[0] > 3
+        with private.real_tensors():
+            assert not isinstance(torch.ones(1), private.FakeTensor)
+    assert [str(guard) for guard in world.guards] == [f"{private.symbol_name(size)} > 3"]
+
+
+def test_onnx_translation():
+    assert private.onnx_function(aten.relu.default)
+    assert private.onnx_function(aten.linalg_eigh.default) is None
+    operands = (torch.ones(1, dtype=torch.int64), torch.ones(1))
+    assert private.promoted_dtypes(aten.add.Tensor, operands, {}) == dict.fromkeys(
+        (0, 1), torch.float32
+    )
+
+
+def source_files(*folders):
+    return [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+
+
+def private_uses(source):
+    """Private modules of torch, and private names on anything that is not one of our objects."""
+    tree, ours = ast.parse(source), ("self", "cls", "torch_private")
+    defined = {getattr(n, "name", None) for n in ast.walk(tree)}
+    defined |= {
+        n.attr
+        for n in ast.walk(tree)
+        if isinstance(getattr(n, "ctx", None), ast.Store) and hasattr(n, "attr")
+    }
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+                if re.match(r"(torch|onnxscript)\b.*\.(_[a-zA-Z]|experimental)", path):
+                    yield path
+        elif isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr):
+            owner = ast.unparse(node.value)
+            is_ours = (
+                owner in ours or node.attr in defined or node.attr.startswith(("_nbtrt", "_repr_"))
+            )
+            if not (is_ours or owner.endswith(("aten", "prims")) or node.attr in DOCUMENTED):
+                yield ast.unparse(node)
+        elif isinstance(node, ast.Constant) and node.value in MODULE_INTERNALS:
+            yield node.value
+
+
+DOCUMENTED = {"_check", "_make", "_fields", "_exit"}  # torch's, a named tuple's, and os's
+MODULE_INTERNALS = {name for name in dir(torch.nn.LSTM(1, 1)) if re.match("_[a-z]", name)}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from torch.fx.experimental.symbolic_shapes import statically_known_true",
+        "from torch import _decomp",
+        "op._schema",
+        "vars(module).pop('_compiled_call_impl')",
+    ],
+)
+def test_the_search_for_private_uses_finds_each_kind(source):
+    assert list(private_uses(source))
+
+
+def test_private_apis_stay_in_one_module():
+    paths = source_files("nbtrt", "widgets", "magics")
+    found = {path.name: list(private_uses(path.read_text())) for path in paths}
+    assert found.pop("torch_private.py")
+    assert {name: uses for name, uses in found.items() if uses} == {}
+
+
+def test_the_core_needs_no_notebook():
+    pattern = re.compile(r"^(from|import) (IPython|ipywidgets|matplotlib)\b", re.M)
+    assert [path.name for path in source_files("nbtrt") if pattern.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    "breakage",
+    [
+        lambda patch: patch.delattr(torch._meta_registrations, "pooling_output_shape_pad_lr"),
+        lambda patch: patch.setattr(private, "watch_guards", lambda *_: None),
+    ],
+)
+def test_a_torch_that_breaks_one_is_an_error_not_a_fallback(breakage, monkeypatch):
+    private.check_torch.cache_clear()
+    breakage(monkeypatch)
+    with pytest.raises(nbtrt.NbtrtError, match="relies on a part of torch"):
+        nbtrt.convert(Sandwich(), torch.randn(2, 4))
+
+
+def test_torch_is_patched_only_for_the_length_of_a_trace():
+    op = aten.max_pool1d.default
+    before = dict(op.py_kernels)
+    with private.traced_with({op: print}, print):
+        assert print in op.py_kernels.values()
+    assert op.py_kernels == before
