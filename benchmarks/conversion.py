@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -63,6 +64,16 @@ def convert(work: Workload, **options: Any) -> nbtrt.TRTModule:
     return nbtrt.convert(work.model, (), work.example, shapes=work.shapes, **options)
 
 
+def without_cached_verdicts(work: Workload) -> None:
+    with mock.patch("nbtrt.pipeline.whole.WholeConversion.verdict_key", return_value=None):
+        convert(work)
+
+
+def without_cached_translations(work: Workload) -> None:
+    with mock.patch("nbtrt.translate.stored.StoredFragments.load", return_value={}):
+        convert(work)
+
+
 def needed_by_verification(work: Workload, fast: nbtrt.TRTModule) -> None:
     """Start the executor, then run both sides at each shape that was checked."""
     clone = conversion_of(fast).clone(lambda engine: engine.clone())
@@ -73,10 +84,9 @@ def needed_by_verification(work: Workload, fast: nbtrt.TRTModule) -> None:
 
 
 def in_a_new_process(name: str, route: str) -> float:
-    call = {"plain": "plain(work)", "nbtrt": "convert(work)"}[route]
     code = (
         f"from benchmarks.conversion import *; work = WORKLOADS[{name!r}](); "
-        f"print(seconds(lambda: {call}))"
+        f"print(seconds(lambda: {route}(work)))"
     )
     return float(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
 
@@ -103,7 +113,9 @@ def one_round(name: str, work: Workload) -> dict[str, float]:
     times["needed"] = seconds(lambda: needed_by_verification(work, made[1]))
     made.clear()
     times["again"] = seconds(lambda: convert(work))
-    times["restart"] = in_a_new_process(name, "nbtrt")
+    times["again, no verdicts"] = seconds(lambda: without_cached_verdicts(work))
+    times["restart"] = in_a_new_process(name, "convert")
+    times["restart, no translations"] = in_a_new_process(name, "without_cached_translations")
     times["plain restart"] = in_a_new_process(name, "plain")
     return times
 
@@ -115,6 +127,8 @@ ROWS = [
     ("with_shapes, verify=False", "with_shapes", "plain", 0.35),
     ("the unchanged cell again", "again", "plain", 0.3),
     ("the same in a new process", "restart", "plain restart", 0.3),
+    ("again, with no cached verdict", "again, no verdicts", "plain", 0.3),
+    ("restart, no cached translations", "restart, no translations", "plain restart", 0.3),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Turns a blueprint into a plan, or into TensorRT's reason for refusing it."""
+"""Turns an engine spec into a plan, or into TensorRT's reason for refusing it."""
 
 from __future__ import annotations
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -16,8 +15,8 @@ from nbtrt.core.errors import ExecutionError, first_line
 class _Captured:
     """A CUDA graph, and the fixed tensors that it reads and writes."""
 
-    key: tuple[Any, ...]
-    graph: Any
+    key: tuple[object, ...]
+    graph: torch.cuda.CUDAGraph
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
 
@@ -50,7 +49,7 @@ class CapturingExecutor(TensorRTExecutor):
         return results
 
     def _capture(
-        self, key: tuple[Any, ...], tensors: list[torch.Tensor], profile: int
+        self, key: tuple[object, ...], tensors: list[torch.Tensor], profile: int
     ) -> _Captured | None:
         self._finished.synchronize()
         with torch.inference_mode(False):  # later calls write to these from any mode

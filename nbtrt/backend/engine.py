@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -18,7 +17,9 @@ from nbtrt.backend.preview import MissingKernel, PreviewExecutor
 from nbtrt.core.cache import Cache
 from nbtrt.core.errors import FileError
 from nbtrt.core.settings import Settings
-from nbtrt.ir.engine_spec import EngineSpec
+from nbtrt.ir.engine_spec import EngineSpec, Feed
+
+Executor = TensorRTExecutor | PreviewExecutor
 
 
 class Engine:
@@ -34,7 +35,7 @@ class Engine:
     ) -> None:
         self.plan, self.spec, self.activation_bytes = plan, spec, activation_bytes
         self._target, self._settings = target, settings
-        self._executor: Any = None
+        self._executor: Executor | None = None
         self.missing_kernel: str | None = None
         self._starting = threading.Lock()
 
@@ -57,10 +58,11 @@ class Engine:
             ) from None
 
     def _loaded(self) -> LoadedPlan:
-        is_started = isinstance(self._executor, TensorRTExecutor)
-        return self._executor.plan if is_started else LoadedPlan(self.plan, self._target)
+        if isinstance(self._executor, TensorRTExecutor):
+            return self._executor.plan
+        return LoadedPlan(self.plan, self._target)
 
-    def new_executor(self, eager: bool = False) -> Any:
+    def new_executor(self, eager: bool = False) -> Executor:
         target, graphs = self._target, self._settings.cuda_graphs
         if target.gpu is None:
             return PreviewExecutor(self.spec)
@@ -68,12 +70,12 @@ class Engine:
         kind = CapturingExecutor if captures else TensorRTExecutor
         return kind(self._loaded(), self.spec, Cache(self._settings.cache), graphs, eager)
 
-    def layer_times(self, inputs: Sequence[Any], profile: int, runs: int) -> dict[str, float]:
+    def layer_times(self, inputs: Sequence[Feed], profile: int, runs: int) -> dict[str, float]:
         cache = Cache(self._settings.cache)
         executor = TensorRTExecutor(self._loaded(), self.spec, cache, eager=True)
         return executor.layer_times(inputs, profile if self.spec.profiles else 0, runs)
 
-    def start(self) -> Any:
+    def start(self) -> Executor:
         """The executor, made on first use. Raises MissingKernel if there can be no preview."""
         with self._starting:
             if self._executor is None and self.missing_kernel is None:
@@ -81,11 +83,11 @@ class Engine:
                     self._executor = self.new_executor()
                 except MissingKernel as error:
                     self.missing_kernel = str(error)
-            if self.missing_kernel is not None:
+            if self._executor is None:
                 raise MissingKernel(self.missing_kernel)
             return self._executor
 
-    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+    def run(self, inputs: Sequence[Feed], profile: int) -> list[torch.Tensor]:
         executor = self._executor or self.start()
         return executor.run(inputs, profile if self.spec.profiles else 0)
 
@@ -95,7 +97,7 @@ class Engine:
         return Engine(self.plan, self.spec, target, self._settings, self.activation_bytes)
 
     def specialised(self) -> Engine:
-        """A twin on the same weights, in which RTX compiles for each shape before running it."""
+        """A clone on the same weights, in which RTX compiles for each shape before running it."""
         clone = self.clone()
         clone._executor = self.new_executor(eager=True) if self._target.gpu else None
         return clone

@@ -15,7 +15,7 @@ from nbtrt.backend.execution_context import LoadedPlan, OwnedContext, check
 from nbtrt.core.cache import Cache
 from nbtrt.core.errors import ExecutionError
 from nbtrt.core.limits import MAX_SHAPE_TENSOR
-from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
+from nbtrt.ir.engine_spec import EngineSpec, Feed, TensorSpec
 
 ALIGNMENT = 256
 _DTYPES = {
@@ -41,7 +41,7 @@ class _Binding:
     address: int = 0
     shape: tuple[int, ...] = ()  # of an output, at the current input shapes
     allocator: Any = None
-    scratch: Any = None
+    scratch: torch.Tensor | None = None
 
 
 class TensorRTExecutor:
@@ -69,9 +69,9 @@ class TensorRTExecutor:
         self._outputs = self._bindings(spec.outputs, trt.TensorIOMode.OUTPUT)
         for binding in (b for b in self._outputs if b.sets_shapes):
             binding.scratch = allocate((MAX_SHAPE_TENSOR,), binding.dtype, binding.device)
-        self._last_stream: Any = None
+        self._last_stream: torch.cuda.Stream | None = None
         self._profile = 0
-        self._bound_for: Any = None
+        self._bound_for: object = None
 
     @property
     def _context(self) -> Any:
@@ -104,7 +104,7 @@ class TensorRTExecutor:
             )
         return bindings
 
-    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+    def run(self, inputs: Sequence[Feed], profile: int) -> list[torch.Tensor]:
         """Enqueue one run, ordered on torch's current stream. The host does not wait for it."""
         with self._lock, torch.cuda.device(self._device):
             if self._context is None:
@@ -150,21 +150,23 @@ class TensorRTExecutor:
                 tensor.record_stream(stream)
         return results
 
-    def _follow_last_run(self, stream: Any) -> None:
+    def _follow_last_run(self, stream: torch.cuda.Stream) -> None:
         """The context's scratch memory is busy until its last run has ended."""
         if self._last_stream is not None and self._last_stream != stream:
             stream.wait_event(self._finished)
         self._last_stream = stream
 
-    def _execute(self, stream: Any, advice: str = "") -> None:
+    def _execute(self, stream: torch.cuda.Stream, advice: str = "") -> None:
         self._check(self._context.execute_async_v3(stream.cuda_stream), "run the engine", advice)
 
-    def _key(self, tensors: list[torch.Tensor], profile: int) -> tuple[Any, ...]:
+    def _key(self, tensors: list[torch.Tensor], profile: int) -> tuple[object, ...]:
         """What the context's shapes depend on."""
         pairs = zip(tensors, self._inputs, strict=True)
         return profile, *(x.tolist() if b.sets_shapes else x.shape for x, b in pairs)
 
-    def _bind(self, tensors: list[torch.Tensor], profile: int, stream: Any) -> list[Any]:
+    def _bind(
+        self, tensors: list[torch.Tensor], profile: int, stream: torch.cuda.Stream
+    ) -> list[Any]:
         key = self._key(tensors, profile)
         if key == self._bound_for:
             for binding, tensor in zip(self._inputs, tensors, strict=True):
@@ -181,7 +183,9 @@ class TensorRTExecutor:
                 self._set_address(binding, output)
         return outputs
 
-    def _set_shapes(self, tensors: list[torch.Tensor], profile: int, stream: Any) -> None:
+    def _set_shapes(
+        self, tensors: list[torch.Tensor], profile: int, stream: torch.cuda.Stream
+    ) -> None:
         try:
             if profile != self._profile:
                 switched = self._context.set_optimization_profile_async(profile, stream.cuda_stream)
@@ -196,8 +200,9 @@ class TensorRTExecutor:
                 binding.address = 0
                 self._set_address(binding, tensor)
             # infer_shapes writes such an output, and its last address now belongs to the caller.
-            for binding in (b for b in self._outputs if b.scratch is not None):
-                self._set_address(binding, binding.scratch)
+            for binding in self._outputs:
+                if binding.scratch is not None:
+                    self._set_address(binding, binding.scratch)
             missing = self._context.infer_shapes()
         except RuntimeError as error:
             self._check(False, f"work out the shapes ({error})")
@@ -217,7 +222,7 @@ class TensorRTExecutor:
             )
             binding.address = address
 
-    def layer_times(self, inputs: Sequence[Any], profile: int, runs: int) -> dict[str, float]:
+    def layer_times(self, inputs: Sequence[Feed], profile: int, runs: int) -> dict[str, float]:
         """Mean milliseconds by layer. Profiling blocks, so use an executor made for the purpose."""
         trt, totals = self._trt, dict[str, float]()
 
@@ -257,7 +262,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     return block[start : start + tensor.nbytes].view(dtype).view(shape)
 
 
-def _prepared(value: Any, binding: _Binding) -> torch.Tensor:
+def _prepared(value: Feed, binding: _Binding) -> torch.Tensor:
     """The input as TensorRT reads it: dense and aligned. One that already is, is not copied."""
     if not isinstance(value, torch.Tensor):
         return allocate((), binding.dtype, binding.device).fill_(value)
@@ -294,7 +299,7 @@ def _new_allocator(trt: Any, device: torch.device) -> Any:
         ) -> int:
             return self.reallocate_output(name, memory, size, alignment)
 
-        def notify_shape(self, name: str, shape: Any) -> None:
+        def notify_shape(self, name: str, shape: Sequence[int]) -> None:
             self.shape = tuple(shape)
 
         def result(self, dtype: torch.dtype) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 
 from nbtrt.backend.emulation import with_explicit_rounding
 from nbtrt.core.errors import ExecutionError, first_line
-from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
+from nbtrt.ir.engine_spec import EngineSpec, Feed, TensorSpec
 from nbtrt.ir.onnx_graph import LOW, OnnxGraph
 
 Result = TypeVar("Result")
@@ -106,9 +106,9 @@ class PreviewExecutor:
         is_quantised = any(node.op_type == "DequantizeLinear" for node in graph.proto.graph.node)
         # Fusions would skip the rounding that a low-precision preview is there to show.
         self._session = Session(graph, optimise=graph is spec.graph and not is_quantised)
-        self._seconds: dict[Any, float] = {}
+        self._seconds: dict[object, float] = {}
 
-    def run(self, inputs: Sequence[Any], profile: int) -> list[torch.Tensor]:
+    def run(self, inputs: Sequence[Feed], profile: int) -> list[torch.Tensor]:
         ports = self._spec.inputs
         tensors = [
             x if isinstance(x, torch.Tensor) else torch.tensor(x, dtype=port.dtype)

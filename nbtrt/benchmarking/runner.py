@@ -232,7 +232,7 @@ class _Bench:
         )
 
 
-def _takes(model: Any, call: Call) -> bool:
+def _takes(model: Callable[..., Any], call: Call) -> bool:
     try:
         if isinstance(model, CompiledModel):
             model.guard.check(call.args, call.kwargs)

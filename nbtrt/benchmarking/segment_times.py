@@ -21,13 +21,15 @@ from nbtrt.runtime.program import EngineStep
 _RUNS = 5
 
 
-def _labels(converted: CompiledModel) -> dict[Any, str]:
+def _labels(converted: CompiledModel) -> dict[object, str]:
     """For each engine and each torch op, the name of its segment, in running order."""
     body = converted.body
-    engines = {engine: f"engine {number}" for number, engine in enumerate(body.engines)}
+    engines: dict[object, str] = {
+        engine: f"engine {number}" for number, engine in enumerate(body.engines)
+    }
     if not body.steps:
-        return dict(engines)
-    labels: dict[Any, str] = {}
+        return engines
+    labels: dict[object, str] = {}
     torch_segments = 0
     for run in grouped(body.steps):
         if isinstance(run[0], EngineStep):

@@ -31,14 +31,14 @@ class Stopwatch:
         return event
 
     @contextlib.contextmanager
-    def lap(self, key: Any) -> Iterator[None]:
+    def lap(self, key: object) -> Iterator[None]:
         start = self._now()
         yield
         self._laps.append((key, start, self._now()))
 
-    def read(self) -> dict[Any, float]:
+    def read(self) -> dict[object, float]:
         """Milliseconds for each key since the last reading. On a GPU this waits for the work."""
-        totals: dict[Any, float] = defaultdict(float)
+        totals: dict[object, float] = defaultdict(float)
         for key, start, end in self._laps:
             if self._on_gpu:
                 end.synchronize()

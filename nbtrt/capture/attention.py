@@ -146,7 +146,7 @@ class _Restater:
                 others.append(name)
         before = min((limit for limit, _ in bands if limit is not None), default=None)
         after = min((limit for _, limit in bands if limit is not None), default=None)
-        # In a band with a limit before, a query past the last key would see nothing.
+        # With more queries than keys, a sliding window would leave the last queries no key.
         if before is not None and not holds([Size("le", (queries, keys))], self._profiles):
             return None
         if not others:

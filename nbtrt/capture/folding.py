@@ -49,7 +49,7 @@ def drop_unused(graph: Graph) -> None:
     needed, kept = graph.needed_at_end, []
     for op in reversed(graph.ops):
         if needed.intersection(op.results) or op.binds or not op.results or op.is_random:
-            # topk's indices are checked through its values.
+            # topk keeps both results: among ties, its indices can only be checked by the values.
             is_whole = op.binds or op.is_random or op.target is torch.ops.aten.topk.default
             is_whole = is_whole or needed.issuperset(op.results)
             kept.append(

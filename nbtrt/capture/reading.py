@@ -83,7 +83,7 @@ def _site(node: Node, trace: Trace) -> OpOrigin:
     module = inside[-1].removeprefix("model").lstrip(".") if inside else ""
     is_recurrent = node.target is torch.ops.nbtrt.recurrent.default
     name = f"aten.{node.args[0]}" if is_recurrent else op_name(node.target)
-    # A slice of a Sequential shows in the path.
+    # torch writes `layers[1:]` into the path as ".slice(1, None, None)", which names no module.
     module = re.sub(r"\.slice\([^)]*\)(\._modules)?", "", module)
     return OpOrigin(name, module, Line() if index is None else trace.lines[index])
 
@@ -190,7 +190,7 @@ class _Reader:
             raise CaptureError(f"as_strided reads a tensor's memory layout at {site.line}")
         named = torch_private.named_arguments(target, args, kwargs)
         if named.get("running_mean") and (named.get("training") or named.get("use_input_stats")):
-            # Their schemas hide the write, so no pass would keep it.
+            # A norm's schema does not declare this write, so the traced graph would lose it.
             raise CaptureError(f"{site.op} updates running statistics at {site.line}")
         name = op_name_at(len(self.graph.ops))
         results = list(walk(node.meta.get("val")))
@@ -255,7 +255,7 @@ class _Reader:
             )
 
     def add_condition(self, test: Any, line: Line) -> None:
-        # What cannot be read are tests of strides, which say nothing about sizes.
+        # A guard that is no expression of sizes is a test of strides, which an engine ignores.
         with contextlib.suppress(NotImplementedError):
             size = from_sympy(test, self._sizes)
             if symbols_in(size) <= set(self._trace.symbols.values()):

@@ -9,6 +9,7 @@ import torch
 
 from nbtrt.ir.onnx_graph import OnnxGraph
 
+Feed = torch.Tensor | int | float  # what an engine takes for an input: a tensor, or a size
 Shape = tuple[int, ...]
 Corners = tuple[Shape, Shape, Shape]  # min, opt, max
 

@@ -12,7 +12,7 @@ import torch
 
 from nbtrt.core.torch_private import named_arguments
 from nbtrt.shapes.ranges import Range
-from nbtrt.shapes.sizes import Dim, Size, evaluate, symbols_in
+from nbtrt.shapes.sizes import Dim, Expression, Size, evaluate, symbols_in
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Op:
 class Condition:
     """Something that the trace assumed about sizes."""
 
-    test: Any
+    test: Expression
     line: Line
 
 

@@ -22,7 +22,9 @@ class Step(Protocol):
     def results(self) -> Sequence[str]: ...
 
 
-def resolve(leaf: Any, values: Mapping[str, Any], sizes: Mapping[str, Any], device: Any) -> Any:
+def resolve(
+    leaf: Any, values: Mapping[str, Any], sizes: Mapping[str, Any], device: torch.device
+) -> Any:
     if isinstance(leaf, Value):
         return values[leaf.name]
     if isinstance(leaf, Size):
@@ -30,7 +32,9 @@ def resolve(leaf: Any, values: Mapping[str, Any], sizes: Mapping[str, Any], devi
     return device if isinstance(leaf, RunDevice) else leaf
 
 
-def call_op(op: Op, values: Mapping[str, Any], sizes: Mapping[str, Any], device: Any) -> list[Any]:
+def call_op(
+    op: Op, values: Mapping[str, Any], sizes: Mapping[str, Any], device: torch.device
+) -> list[Any]:
     args, kwargs = transform((op.args, op.kwargs), lambda x: resolve(x, values, sizes, device))
     return list(walk(op.target(*args, **kwargs)))
 

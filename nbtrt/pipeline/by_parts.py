@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from nbtrt.backend.build_context import BuildContext
 from nbtrt.capture.snapshot import scratch_copy
@@ -23,6 +25,7 @@ from nbtrt.core.report import Report
 from nbtrt.core.report_rows import OpRow, SegmentRow, merged
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.assignment import Assignment, Refusal
+from nbtrt.ir.graph import OpOrigin
 from nbtrt.ir.selection import is_inside
 from nbtrt.partition import refusals
 from nbtrt.partition.rows import refused_row
@@ -39,6 +42,7 @@ from nbtrt.runtime.hybrid import HybridModule
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import corner
 from nbtrt.shapes.space import learn, resolve
+from nbtrt.shapes.spec import Spec
 from nbtrt.verify.checking import (
     AccuracyAccumulator,
     VerificationInputs,
@@ -143,7 +147,7 @@ class PartwiseConversion(Conversion):
         ]
         return f"the model changes {written[0]} as it runs" if written else None
 
-    def _submodule(self, path: str) -> Any:
+    def _submodule(self, path: str) -> nn.Module:
         module = scratch_copy(self.module.get_submodule(path))
         torch_private.clear_forward_hooks(module)  # they still run, around the converted forward
         return module
@@ -171,7 +175,7 @@ class PartwiseConversion(Conversion):
         ]
 
     def _convert(
-        self, path: str, calls: list[Call], calibration: list[Call], specs: Any
+        self, path: str, calls: list[Call], calibration: list[Call], specs: list[dict[str, Spec]]
     ) -> CompiledModel:
         context, outer = self.context, self.prepared
         source = type(outer.source)(self._submodule(path), calls, calibration)
@@ -218,7 +222,9 @@ class PartwiseConversion(Conversion):
     def _given_the_parts(self, sample: Sample, tolerance: Tolerance) -> Any:
         """The original's result when each part, if it is within tolerance, returns its engine's."""
 
-        def forward(own: Any, variants: list[CompiledModel], /, *args: Any, **kwargs: Any) -> Any:
+        def forward(
+            own: Callable[..., Any], variants: list[CompiledModel], /, *args: Any, **kwargs: Any
+        ) -> Any:
             call = Call(variants[0].guard.signature, args, kwargs).copy()
             result = own(*args, **kwargs)
             theirs = Dispatcher(variants, lambda *_: result).run(call.args, call.kwargs)
@@ -238,7 +244,7 @@ class PartwiseConversion(Conversion):
         rows, segments = merged(self._rows(trace)), tuple(self._segments(trace))
         return Report(self.prepared.source.name, rows, segments, notices=tuple(self._notices()))
 
-    def _refusal(self, site: Any) -> Refusal:
+    def _refusal(self, site: OpOrigin) -> Refusal:
         if self.prepared.kept(site):
             return refusals.kept_by(self.prepared.kept, site)
         if any(is_inside(site.module, path) for path in self.small):

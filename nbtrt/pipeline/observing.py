@@ -50,7 +50,7 @@ def _entering(
 class CallGroup:
     """The calls of one submodule that have the same form."""
 
-    first_of_shape: dict[Any, Call] = field(default_factory=dict)
+    first_of_shape: dict[object, Call] = field(default_factory=dict)
     shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     calibration: list[Call] = field(default_factory=list)
 
@@ -59,7 +59,7 @@ def outermost_calls(
     module: nn.Module, paths: Collection[str], calls: Iterable[Call], calibration: Iterable[Call]
 ) -> dict[str, list[CallGroup]]:
     """The calls of those submodules that no other of them is running around."""
-    found: dict[str, dict[Any, CallGroup]] = defaultdict(dict)
+    found: dict[str, dict[object, CallGroup]] = defaultdict(dict)
     depth, calibrating = 0, False
 
     def enter(path: str, args: Any, kwargs: Any) -> None:

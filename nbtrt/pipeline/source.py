@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class Baseline(NamedTuple):
 
     name: str
     executor: str
-    model: Any
+    model: Callable[..., Any]
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class ModelSource(abc.ABC):
     The methods that are not abstract suit a model that has no state and no submodules.
     """
 
-    model: Any  # anything callable; its results are the reference
+    model: Any  # a callable, of the subclass's kind; its results are the reference
     calls: list[Call]  # the example first
     calibration: list[Call] = field(default_factory=list)
     name: str = ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import onnx_ir as ir
 import torch
 
 from nbtrt.ir.onnx_edit import Edit, Node, dtype_of, is_kind, made_by
@@ -20,7 +21,6 @@ NAMES = {
     torch.float64: "fp64",
     torch.complex128: "fp64",
 }
-_COARSEST_FIRST = ("int8", *NAMES.values())
 
 
 class PrecisionCensus:
@@ -46,8 +46,10 @@ class PrecisionCensus:
 
 
 def _precision_of(node: Node) -> str:
-    if node.op_type in HEAVY and any(made_by(x, "DequantizeLinear") for x in node.inputs):
-        return "int8"
+    for operand in node.inputs if node.op_type in HEAVY else ():
+        if (step := made_by(operand, "DequantizeLinear")) and (codes := step.inputs[0]):
+            kind = codes.dtype or ir.DataType.INT8
+            return f"{'fp' if kind.is_floating_point() else 'int'}{kind.bitwidth}"
     return precision_of(filter(None, map(dtype_of, (*node.outputs, *node.inputs))))
 
 
@@ -57,4 +59,4 @@ def precision_of(dtypes: Iterable[torch.dtype]) -> str:
 
 
 def coarsest(names: Iterable[str]) -> str:
-    return min(names, key=_COARSEST_FIRST.index)
+    return min(names, key=lambda name: (int(name.lstrip("bfpint")), name))

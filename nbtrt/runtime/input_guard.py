@@ -32,8 +32,8 @@ class InputGuard:
     space: ShapeSpace
     devices: tuple[torch.device, ...] = (torch.device("cpu"),)
     key_order: list[str] | None = None  # set if the model reads a dict in order
-    _bindings: dict[Any, Any] = field(default_factory=dict, init=False)
-    _accepted: dict[Any, tuple[int, Point]] = field(default_factory=dict, init=False)
+    _bindings: dict[object, Any] = field(default_factory=dict, init=False)
+    _accepted: dict[object, tuple[int, Point]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self._paths = [p for name, layout in self.layouts.items() for p in layout.paths(name)]
@@ -123,7 +123,7 @@ class InputGuard:
                 f"of those keys, and it was converted for {', '.join(wanted)}. Keep that order."
             )
 
-    def _refuse_change(self, name: str, came: Any, frozen: Any) -> NoReturn:
+    def _refuse_change(self, name: str, came: object, frozen: object) -> NoReturn:
         if isinstance(came, torch.Tensor):
             cure = f"Convert again with a tensor for {name} in the example call"
             cure += f", and --shape {name} SPEC if its shape varies."
@@ -144,7 +144,7 @@ class InputGuard:
             "structure, or convert again with this one in the example call."
         )
 
-    def _accept(self, key: Any, tensors: list[Any]) -> tuple[int, Point]:
+    def _accept(self, key: object, tensors: list[Any]) -> tuple[int, Point]:
         for (name, dtype), tensor in zip(self.dtypes.items(), tensors, strict=True):
             self._check_tensor(name, tensor, dtype)
         shapes = {name: tuple(x.shape) for name, x in zip(self.dtypes, tensors, strict=True)}

@@ -16,6 +16,7 @@ from nbtrt.backend.preview import MissingKernel
 from nbtrt.core import torch_private
 from nbtrt.core.errors import ExecutionError, InputError, first_line
 from nbtrt.core.structure import TreeSpec
+from nbtrt.ir.engine_spec import Feed
 from nbtrt.ir.graph import Graph, Op, Value
 from nbtrt.ir.interpreter import Values, last_uses, resolve, run_op
 from nbtrt.runtime.input_guard import CheckedCall
@@ -168,7 +169,7 @@ class Program:
         for name, result in zip(step.results, results, strict=True):
             values[name] = torch.view_as_complex(result) if name in self._complex else result
 
-    def feed(self, step: EngineStep, values: Values, sizes: Mapping[str, Any]) -> list[Any]:
+    def feed(self, step: EngineStep, values: Values, sizes: Mapping[str, Any]) -> list[Feed]:
         return [
             evaluate(feed, sizes)
             if isinstance(feed, Size)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrt.shapes.sizes import OPERATIONS, TESTS, Size, evaluate_over, symbols_in
+from nbtrt.shapes.sizes import OPERATIONS, TESTS, Expression, Size, evaluate_over, symbols_in
 
 # Up to this many combinations of sizes, every one is tried.
 EXHAUSTIVE = 2**20
@@ -63,7 +63,7 @@ def fits(point: Mapping[str, int], profile: Profile) -> bool:
     return all(size in profile[name] for name, size in point.items())
 
 
-def grid(size: Any, profile: Profile) -> tuple[dict[str, np.ndarray], bool]:
+def grid(size: Expression, profile: Profile) -> tuple[dict[str, np.ndarray], bool]:
     """Points at which to try `size`, and whether they are all that the profile allows."""
     names = sorted(symbols_in(size))
     complete = math.prod(len(profile[name]) for name in names) <= EXHAUSTIVE
@@ -83,13 +83,13 @@ def _spread(span: Range, quota: int, landmarks: list[int]) -> np.ndarray:
     return np.unique([*(span.min + run), *(span.max - run), *between, *near[:quota]])
 
 
-def _numbers_in(size: Any) -> list[int]:
+def _numbers_in(size: Expression) -> list[int]:
     if isinstance(size, Size):
         return [number for arg in size.args for number in _numbers_in(arg)]
     return [abs(size)] if isinstance(size, int) else []
 
 
-def counterexample(condition: Any, profile: Profile) -> Point | None:
+def counterexample(condition: Expression, profile: Profile) -> Point | None:
     """The smallest sizes at which `condition` is false, if there are any."""
     if not symbols_in(condition):
         return None if evaluate_over(condition, {}) else {}
@@ -101,7 +101,7 @@ def counterexample(condition: Any, profile: Profile) -> Point | None:
     return {name: int(values[failing[volume.argmin()]]) for name, values in points.items()}
 
 
-def bounds(size: Any, profile: Profile) -> tuple[Any, Any]:
+def bounds(size: Expression, profile: Profile) -> tuple[Any, Any]:
     """The least and greatest value anywhere in the profile, not only at its ends."""
     if not isinstance(size, Size):
         return size, size
@@ -115,7 +115,7 @@ def bounds(size: Any, profile: Profile) -> tuple[Any, Any]:
     return _interval(size.op, [bounds(arg, profile) for arg in size.args])
 
 
-def _symbol_count(size: Any) -> int:
+def _symbol_count(size: Expression) -> int:
     if not isinstance(size, Size):
         return 0
     return 1 if size.op == "symbol" else sum(map(_symbol_count, size.args))
@@ -139,10 +139,10 @@ def _interval(op: str, args: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     return min(values), max(values)
 
 
-def bounds_over(size: Any, profiles: Sequence[Profile]) -> tuple[Any, Any]:
+def bounds_over(size: Expression, profiles: Sequence[Profile]) -> tuple[Any, Any]:
     lows, highs = zip(*(bounds(size, profile) for profile in profiles), strict=True)
     return min(lows), max(highs)
 
 
-def holds(guards: Sequence[Any], profiles: Sequence[Profile]) -> bool:
-    return all(counterexample(claim, profile) is None for claim in guards for profile in profiles)
+def holds(guards: Sequence[Expression], profiles: Sequence[Profile]) -> bool:
+    return all(counterexample(guard, profile) is None for guard in guards for profile in profiles)

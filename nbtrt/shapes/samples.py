@@ -92,7 +92,7 @@ def odd_point(profile: Profile, ceiling: Point) -> Point:
     """Sizes between the ends: unlike each other, odd, and not opt, where they can be."""
     point: Point = {}
     for name, span in profile.items():
-        # Near opt, a check costs about what the user's own call does.
+        # At most 1.5 times opt, so that the check costs about what the user's own call does.
         middle = span.nearest(min((span.min + ceiling[name]) / 2, span.opt * 1.5 + 1))
         near = [middle + shift * span.step for shift in (0, 1, -1, 2, -2, 3, -3)]
         inside = [size for size in near if span.min < size < span.max] or [middle]

@@ -89,6 +89,9 @@ class Size:
 Dim = int | Size
 
 
+Expression = Size | int | float  # a size, a test of sizes, or a plain number
+
+
 def symbol(name: str) -> Size:
     return Size("symbol", (name,))
 
@@ -101,7 +104,7 @@ def symbols_in(size: Any) -> set[str]:
     return set().union(*map(symbols_in, size.args))
 
 
-def evaluate_over(size: Any, points: Mapping[str, Any]) -> Any:
+def evaluate_over(size: Expression, points: Mapping[str, Any]) -> Any:
     """The value at each of `points`, which gives every symbol a number or an array."""
     if not isinstance(size, Size):
         return size
@@ -112,13 +115,13 @@ def evaluate_over(size: Any, points: Mapping[str, Any]) -> Any:
         return OPERATIONS[size.op](*args)
 
 
-def evaluate(size: Any, point: Mapping[str, Any]) -> Any:
+def evaluate(size: Expression, point: Mapping[str, Any]) -> Any:
     """The value at one point, as a Python number."""
     value = evaluate_over(size, point)
     return value.item() if isinstance(value, np.generic | np.ndarray) else value
 
 
-def substitute(size: Any, sizes: Mapping[str, Any]) -> Any:
+def substitute(size: Expression, sizes: Mapping[str, Any]) -> Any:
     if not isinstance(size, Size):
         return size
     if size.op == "symbol":
@@ -126,7 +129,7 @@ def substitute(size: Any, sizes: Mapping[str, Any]) -> Any:
     return Size(size.op, tuple(substitute(arg, sizes) for arg in size.args))
 
 
-def is_float(size: Any) -> bool:
+def is_float(size: Expression) -> bool:
     if not isinstance(size, Size):
         return isinstance(size, float)
     if size.op in ("div", "float", "sqrt", "log2"):

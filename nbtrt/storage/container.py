@@ -25,7 +25,7 @@ class Writer:
     def __init__(self, file: BinaryIO) -> None:
         self._zip = zipfile.ZipFile(file, "w", zipfile.ZIP_STORED)
         self._checksums: dict[str, str] = {}
-        self._tensors: dict[Any, tuple[torch.Tensor, list[Any]]] = {}
+        self._tensors: dict[object, tuple[torch.Tensor, list[Any]]] = {}
         self._shard: dict[str, torch.Tensor] = {}
         self._shards = self._shard_bytes = self._members = 0
 
@@ -46,7 +46,7 @@ class Writer:
         return [self._put(f"{stem}.plan", plan), self._put(f"{stem}.onnx", graph)]
 
     @staticmethod
-    def _identity(tensor: torch.Tensor) -> Any:
+    def _identity(tensor: torch.Tensor) -> object:
         layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         return tensor.device, tensor.data_ptr(), layout
 

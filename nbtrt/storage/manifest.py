@@ -81,8 +81,8 @@ def _describe_program(program: Program, writer: Writer) -> dict[str, Any]:
             needed.update(step.inputs)
             continue
         described = _describe_engine(step, writer)
-        # Its ops serve only a preview that ONNX Runtime cannot run, so keep them when that is
-        # known to be so, or when their weights are in the file anyway.
+        # An engine's torch ops run only if ONNX Runtime lacks a kernel for its preview. They are
+        # saved if that is known to be so, or if their weights are in the file anyway.
         weights = [name for name in step.inputs if name in constants]
         large = (constants[name] for name in weights if constants[name].nbytes > 2**16)
         is_free = all(map(writer.has_tensor, large)) and all(op.is_built_in for op in step.ops)

@@ -22,7 +22,7 @@ from nbtrt.translate.size_nodes import SizeNodes
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Ops that run in one engine. `feeds` and `results` line up with the blueprint's ports."""
+    """Ops that run in one engine. `feeds` and `results` are the spec's inputs and outputs."""
 
     ops: tuple[Op, ...]
     feeds: tuple[Value | Size, ...]

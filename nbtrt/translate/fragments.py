@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
 
-from nbtrt.shapes.sizes import Size
+from nbtrt.shapes.sizes import Expression, Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +16,7 @@ class Fragment:
     graph: onnx.GraphProto
     sizes: tuple[Size, ...]
     reason: str | None  # why it counts as rewritten
-    guards: tuple[Any, ...]  # it is right for any ranges in which these hold
+    guards: tuple[Expression, ...]  # it is right for any ranges in which these hold
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Lowering(torch_private.TorchDispatchMode):
 
     def _emit(self, op: Any, args: Any, kwargs: dict[str, Any], known: Any) -> Any:
         if known is None:
-            # What the op's own shape rule assumes, mostly about strides, is not in its ONNX.
+            # torch's shape rule adds guards, mostly on strides, that the ONNX does not depend on.
             with self._world.without_guards():
                 known = op(*transform(args, _faked), **transform(kwargs, _faked))
             # An op that changes nothing may return its argument, which has a value already.

@@ -15,7 +15,7 @@ from nbtrt.core.limits import MAX_SHAPE_TENSOR
 from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.ir.provenance import node_name
 from nbtrt.shapes.ranges import Profile, Range, bounds_over, grid
-from nbtrt.shapes.sizes import ROUNDINGS, Size, evaluate_over, is_float, symbols_in
+from nbtrt.shapes.sizes import ROUNDINGS, Expression, Size, evaluate_over, is_float, symbols_in
 
 _NODES = {
     "add": "Add",
@@ -58,11 +58,11 @@ class SizeNodes:
         self._prefix = prefix
         self._model, self._nodes, self._profiles = model, nodes, profiles
         self._places: dict[Size, tuple[str, int]] = {}
-        self._names: dict[Any, str] = {}
+        self._names: dict[object, str] = {}
         self._owner = ""
         self.from_host: dict[Size, str] = {}
 
-    def offer(self, tensor: str, shape: Sequence[Any]) -> None:
+    def offer(self, tensor: str, shape: Sequence[Expression]) -> None:
         for axis, size in enumerate(shape):
             if isinstance(size, Size):
                 self._places.setdefault(size, (tensor, axis))
@@ -86,14 +86,14 @@ class SizeNodes:
             self._names[key] = self._model.add_constant(name, torch.tensor(value))
         return self._names[key]
 
-    def _scalar(self, size: Any) -> str:
+    def _scalar(self, size: Expression) -> str:
         if not isinstance(size, Size):
             return self._constant(size)
         if size not in self._names:
             self._names[size] = self._compute(size)
         return self._names[size]
 
-    def _as_float(self, size: Any) -> str:
+    def _as_float(self, size: Expression) -> str:
         if not isinstance(size, Size):
             return self._constant(float(size))
         name = self._scalar(size)
@@ -168,18 +168,18 @@ def _agree(first: Size, second: Size, profile: Profile) -> bool:
     return complete and np.array_equal(evaluate_over(first, points), evaluate_over(second, points))
 
 
-def _times(first: Any, second: Any) -> Any:
+def _times(first: Expression, second: Expression) -> Expression:
     if isinstance(first, int) and isinstance(second, int):
         return first * second
     return second if first == 1 else first if second == 1 else Size("mul", (first, second))
 
 
-def _as_fraction(size: Any) -> tuple[Any, Any]:
+def _as_fraction(size: Expression) -> tuple[Expression, Expression]:
     if not is_float(size):
         return size, 1
     if isinstance(size, float):
         return Fraction(size).limit_denominator(2**24).as_integer_ratio()
-    if size.op not in ("float", "mul", "div", "add"):
+    if not isinstance(size, Size) or size.op not in ("float", "mul", "div", "add"):
         raise _NeedsHost
     (top, bottom), *others = map(_as_fraction, size.args)
     for other_top, other_bottom in others:

@@ -62,7 +62,7 @@ class Tracing:
                 made: Any = self._world.new_float()
             else:
                 hint = max(evaluate(size, corner(profile, "max")) for profile in self._profiles)
-                # Telling torch no more than this lets the fragment serve other ranges too.
+                # torch is told only whether the size can be 0, so the fragment fits other ranges.
                 low = min(bounds_over(size, self._profiles)[0], 1)
                 self._guards.append(Size("ge", (size, low)))
                 made = self._world.new_int(hint, low, limits.MAX_AXIS_SIZE)

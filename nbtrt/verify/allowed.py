@@ -80,11 +80,13 @@ class RangeCheck:
         }
         moved = [name for name in point if point[name] != good[name]]
         alone = next((n for n in moved if not self._works(good | {n: point[n]})), None)
-        broken = [c for c in self.conditions if not evaluate(c.test, point)]
-        tangled = next(
-            (c for c in broken if c.test.op == "eq" and len(symbols_in(c.test)) > 1), None
-        )
-        if alone is None or (tangled and is_plain_equality(tangled.test)):
+        broken = [
+            c.test
+            for c in self.conditions
+            if isinstance(c.test, Size) and not evaluate(c.test, point)
+        ]
+        tangled = next((t for t in broken if t.op == "eq" and len(symbols_in(t)) > 1), None)
+        if alone is None or (tangled and is_plain_equality(tangled)):
             sizes = ", ".join(f"{space.describe(name)} at {point[name]}" for name in point)
             shapes = ", ".join(f"{name} {shape}" for name, shape in space.shapes_at(point).items())
             return ShapeError(
@@ -124,7 +126,7 @@ class RangeCheck:
         tests = [substitute(c.test, others) for c in self.conditions if name in symbols_in(c.test)]
         span = Range(min(asked.min, good[name]), good[name], max(asked.max, good[name]))
         span = asked if good[name] in asked else span
-        # One condition may hide a stricter one, as a second pooling hides behind the first.
+        # Again until none fails: sizes that the first pooling allows may be too small for the next.
         for _ in range(len(tests) + 1):
             found = (counterexample(test, {name: span}) for test in tests)
             suspects = sorted({point[name] for point in found if point})

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbtrt.backend import flavours
+from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import ExecutionError
@@ -24,7 +25,7 @@ from nbtrt.verify.ranges import element_counts
 from nbtrt.verify.reference import Outcome, Sample, outcome_of
 from nbtrt.verify.rounding import RoundingJudge
 
-# A check may compute this many elements in all (ResNet-50 on 32 images), in tensors of this size.
+# The most elements that one check may compute: in all (ResNet-50 on 32 images), and in one tensor.
 _TOTAL_ELEMENTS, _TENSOR_ELEMENTS = 2**30 * 1.25, 2**26
 _INPUT_ELEMENTS = 2**23
 # The share of those limits for samples on which every node is measured. Without a graph, an input
@@ -153,7 +154,7 @@ class AccuracyAccumulator:
         )
 
 
-def unverified_notes(engines: Sequence[Any]) -> list[str]:
+def unverified_notes(engines: Sequence[Engine]) -> list[str]:
     return [
         f"Engine {number} is unverified: its preview ran in torch. {engine.missing_kernel}"
         for number, engine in enumerate(engines)

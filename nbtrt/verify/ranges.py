@@ -42,7 +42,7 @@ class EdgeCases:
 
 
 def check_graph(
-    check: RangeCheck, graph: Graph, layout: TreeSpec, device: Any, tolerance: Tolerance
+    check: RangeCheck, graph: Graph, layout: TreeSpec, device: torch.device, tolerance: Tolerance
 ) -> EdgeCases:
     """Raises TraceMismatchError if the model runs somewhere in the range but the graph differs."""
     edges = EdgeCases()
@@ -68,7 +68,7 @@ def _compare(
     sample: Sample,
     condition: Condition | None,
     edges: EdgeCases,
-    device: Any,
+    device: torch.device,
     tolerance: Tolerance,
 ) -> None:
     sizes = ", ".join(f"{check.space.describe(name)} at {n}" for name, n in sample.point.items())
@@ -166,7 +166,7 @@ def _overrun_tables(graph: Graph, profile: Profile) -> Iterator[Point]:
 
 
 def _run_watching_shapes(
-    graph: Graph, call: Call, point: Point, device: Any
+    graph: Graph, call: Call, point: Point, device: torch.device
 ) -> tuple[list[Any], dict[Op, str]]:
     for name, tensor in call.tensors.items():
         if graph.types[name].shape_at(point) != tuple(tensor.shape):

@@ -116,13 +116,15 @@ class RoundingJudge:
                 yield None
             elif compare_tensors(name, a, b, self._tolerance)[1]:
                 other = self._in_other_dtype(sample).get(name) if with_torch else None
-                is_like = isinstance(other, torch.Tensor) and other.shape == b.shape
-                yield self._measured(
-                    a, b, other if is_like else b, _paddings(sample.call, b) if skip_padding else ()
-                )
+                other = other if isinstance(other, torch.Tensor) and other.shape == b.shape else b
+                yield self._measured(a, b, other, _paddings(sample.call, b) if skip_padding else ())
 
     def _measured(
-        self, a: torch.Tensor, b: torch.Tensor, other: Any, paddings: Iterable[torch.Tensor]
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        other: torch.Tensor,
+        paddings: Iterable[torch.Tensor],
     ) -> _Gaps | None:
         a, other, b = (x.to(b.device, torch.float32) for x in (a, other, b))
         counts = b.abs() < MASK_VALUE

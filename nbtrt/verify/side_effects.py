@@ -21,7 +21,7 @@ from nbtrt.shapes.samples import varied
 from nbtrt.verify.compare import compare
 from nbtrt.verify.reference import Outcome, outcome_of
 
-# Large, and a multiple of every period up to 16, so that a counter which matters shows it.
+# A value to try in a counter: past any warm-up, and a multiple of every period up to 16.
 _LATE_COUNT = 720_720
 Key = tuple[str, str]  # a submodule's path, and a name in it
 
