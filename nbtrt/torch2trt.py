@@ -14,8 +14,10 @@ from torch import nn
 from nbtrt import api
 from nbtrt import module as nbtrt_module
 from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.settings import Settings
 from nbtrt.core.structure import map_tensors, tensors_in
 from nbtrt.pipeline.conversion import check_shapes, run_conversion, space_for
+from nbtrt.pipeline.source import ModelSource
 from nbtrt.shapes.spec import AxisSpec, parse_spec
 from nbtrt.verify.allowed import NarrowerRange
 
@@ -188,7 +190,7 @@ def _batched(item: Any, example: Any) -> list[torch.Tensor]:
     return [x[None] if x.dim() == like.dim() - 1 else x for x, like in pairs]
 
 
-def _names(names: Sequence[str] | None, source: Any) -> tuple[str, ...]:
+def _names(names: Sequence[str] | None, source: ModelSource) -> tuple[str, ...]:
     count = len(source.example.tensors)
     if names is not None and not len(names) == len(set(names)) == count:
         raise OptionError(
@@ -205,7 +207,7 @@ def _each_shape(nested: Any) -> list[Any]:
     return [shape for child in nested for shape in _each_shape(child)]
 
 
-def _shapes(source: Any, *given: Any) -> dict[str, Any]:
+def _shapes(source: ModelSource, *given: Any) -> dict[str, Any]:
     learnt = space_for(source, None).specs()[0]
     corners: dict[str, dict[str, Any]] = {name: {} for name in learnt}
     for which, nested in zip(("min", "opt", "max"), given, strict=True):
@@ -225,7 +227,7 @@ def _shapes(source: Any, *given: Any) -> dict[str, Any]:
 
 
 def _with_batch_range(
-    source: Any, settings: Any, shapes: dict[str, Any], most: int, notices: list[str]
+    source: ModelSource, settings: Settings, shapes: dict[str, Any], most: int, notices: list[str]
 ) -> dict[str, Any]:
     """Axis 0 from 1 to `most`, or as much of that as the model allows."""
     if not isinstance(most, int) or most < 1:

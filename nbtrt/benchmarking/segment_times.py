@@ -35,8 +35,8 @@ def _labels(converted: CompiledModel) -> dict[object, str]:
         if isinstance(run[0], EngineStep):
             labels[run[0].engine] = engines[run[0].engine]
             continue
-        sites = (op.site for op in run if isinstance(op, Op))
-        names = list(dict.fromkeys(site.op.removeprefix("aten.") for site in sites if site))
+        sites = (op.origin for op in run if isinstance(op, Op))
+        names = list(dict.fromkeys(origin.op.removeprefix("aten.") for origin in sites if origin))
         labels |= dict.fromkeys(run, f"torch {torch_segments}: {', '.join(names[:3])}")
         torch_segments += 1
     return labels
@@ -77,7 +77,7 @@ def layer_times(converted: CompiledModel, call: Call) -> dict[str, float]:
             space, feed = owner.guard.space, owner.body.feed(step, values, sizes)
             index = space.profile_for({name: sizes[name] for name in space.profiles[0]})
             for layer, ms in step.engine.layer_times(feed, index, _RUNS).items():
-                inside = {op.site.module for op in ops_named_in(layer, step.ops) if op.site}
+                inside = {op.origin.module for op in ops_named_in(layer, step.ops) if op.origin}
                 for module in inside or {"(unattributed)"}:
                     name = ".".join(filter(None, (path, module))) or "(top)"
                     totals[name] += ms / max(len(inside), 1)

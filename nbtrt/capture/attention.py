@@ -44,9 +44,9 @@ def restate_attention(
     result = restater.graph
     result.ops = [new for op in graph.ops for new in restater.restated(op)]
     drop_unused(result)
-    gone = {op.site: op for op in graph.ops if op.site}
+    gone = {op.origin: op for op in graph.ops if op.origin}
     for op in result.ops:
-        gone.pop(op.site, None)  # type: ignore[arg-type]
+        gone.pop(op.origin, None)  # type: ignore[arg-type]
     if any(map(is_chosen, gone.values())):
         return graph
     result.absorbed = graph.absorbed | dict.fromkeys(gone, "computed as part of attention")
@@ -85,7 +85,7 @@ class _Restater:
 
     def _add(self, beside: Op, target: Any, args: Any, kind: TensorType) -> Value:
         name = next(self._names)
-        self._added.append(Op(name, target, args, {}, (f"{name}:0",), beside.site))
+        self._added.append(Op(name, target, args, {}, (f"{name}:0",), beside.origin))
         self.graph.types[f"{name}:0"] = kind
         return Value(f"{name}:0")
 

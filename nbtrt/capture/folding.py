@@ -20,11 +20,11 @@ def fold_constants(graph: Graph, keep: Callable[[OpOrigin], bool]) -> None:
     known = {name: x for name, x in graph.constants.items() if name not in graph.updates}
     remaining = []
     for op in graph.ops:
-        if op.site and _is_foldable(op, graph, known) and not keep(op.site):
+        if op.origin and _is_foldable(op, graph, known) and not keep(op.origin):
             # An op that fails here fails again in a call, where the error has its context.
             with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
                 run_op(op, known, {}, torch.device("cpu"))
-                graph.absorbed[op.site] = "constant, so computed once"
+                graph.absorbed[op.origin] = "constant, so computed once"
                 continue
         remaining.append(op)
     graph.ops = remaining

@@ -183,15 +183,15 @@ class _Reader:
         return found or _site(node, self._trace)
 
     def _read_op(self, node: Node, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        site = self._site_of(node)
+        origin = self._site_of(node)
         if target is torch.ops.nbtrt.recurrent.default:
             target, args = recurrent.real_call(*args)
         if "as_strided" in str(target) and not _is_dense(node.all_input_nodes[0].meta["val"]):
-            raise CaptureError(f"as_strided reads a tensor's memory layout at {site.line}")
+            raise CaptureError(f"as_strided reads a tensor's memory layout at {origin.line}")
         named = torch_private.named_arguments(target, args, kwargs)
         if named.get("running_mean") and (named.get("training") or named.get("use_input_stats")):
             # A norm's schema does not declare this write, so the traced graph would lose it.
-            raise CaptureError(f"{site.op} updates running statistics at {site.line}")
+            raise CaptureError(f"{origin.op} updates running statistics at {origin.line}")
         name = op_name_at(len(self.graph.ops))
         results = list(walk(node.meta.get("val")))
         read = [
@@ -200,10 +200,10 @@ class _Reader:
         ]
         outputs = tuple(x.name if isinstance(x, Value) else None for x in read)
         op = Op(
-            name, _ANY_STRIDES.get(target, target), args, kwargs, outputs, site, self._binds(read)
+            name, _ANY_STRIDES.get(target, target), args, kwargs, outputs, origin, self._binds(read)
         )
         if not self.graph.symbols_of(op) <= self._known:
-            raise CaptureError(f"a size depends on a tensor's values at {site.line}")
+            raise CaptureError(f"a size depends on a tensor's values at {origin.line}")
         self.graph.ops.append(op)
         supply = iter(read)
         self._results[node] = transform(node.meta.get("val"), lambda _: next(supply))

@@ -17,7 +17,7 @@ from nbtrt.core.errors import OptionError, did_you_mean
 def _precisions() -> tuple[str, ...]:
     """The names of the recipes, widest first. Importing them would import torch."""
     folder = Path(__file__).parents[1] / "precision" / "recipes"
-    names = (found.name for found in pkgutil.iter_modules([str(folder)]))
+    names = (found.name for found in pkgutil.iter_modules([str(folder)]) if found.name[0] != "_")
     return tuple(sorted(names, key=lambda n: (-int(re.sub(r"\D", "", n)), n[:2] != "fp", n)))
 
 
@@ -75,12 +75,12 @@ class Settings:
         self._check_number("workspace", numbers.Integral, 1, 2**62, "a positive number of bytes")
         self._check_number("optimization_level", numbers.Integral, 0, 5, "0 to 5")
 
-    def _check_number(self, name: str, kind: Any, low: float, high: float, words: str) -> None:
+    def _check_number(self, name: str, kind: Any, low: float, high: float, expected: str) -> None:
         value = getattr(self, name)
         if value is None:
             return
         if not isinstance(value, kind) or isinstance(value, bool) or not low <= value <= high:
-            raise OptionError(f"{name} must be {words}; got {value!r}.")
+            raise OptionError(f"{name} must be {expected}; got {value!r}.")
         object.__setattr__(self, name, int(value) if kind is numbers.Integral else float(value))
 
 

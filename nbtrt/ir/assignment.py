@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 
@@ -34,7 +34,7 @@ class Finding:
 
     op: Op
     refusal: Refusal
-    is_any_translations: bool = False  # so trying the next one would be a wasted build
+    skips_other_strategies: bool = False  # they would fare no better
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Decision:
 
     # The first is in use and the rest are in reserve. With none, the op runs in torch.
     strategies: tuple[TranslationStrategy, ...] = (TranslationStrategy.USUAL,)
+    converter: Callable[..., object] | None = None  # as registered then; the user may replace it
     refusal: Refusal | None = None  # why it runs in torch
     first_failure: Refusal | None = None  # of a translation
     pin: str = ""  # why it must stay in float32
@@ -92,6 +93,6 @@ class Assignment:
         if decision.is_narrowed:
             pin = f"in {self.precision} {refusal.reason}: {refusal.detail}"
             return replace(decision, pin=pin, is_narrowed=False)
-        if found.is_any_translations:
+        if found.skips_other_strategies:
             return decision.in_torch(refusal)
         return decision.with_next_strategy(refusal)

@@ -57,7 +57,7 @@ class Line:
 
 @dataclass(frozen=True, eq=False)
 class OpOrigin:
-    """One op as the user wrote it. An in-place write may become several `Op`s of one site."""
+    """One op as the user wrote it. An in-place write may become several `Op`s of one origin."""
 
     op: str
     module: str
@@ -73,7 +73,7 @@ class Op:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[str | None, ...]  # a name for each result that is a tensor
-    site: OpOrigin | None = None  # None for bookkeeping, which coverage does not count
+    origin: OpOrigin | None = None  # None for bookkeeping, which coverage does not count
     # Sizes that depend on data and first show here: symbol, result, and axis (None: a number).
     binds: tuple[tuple[str, int, int | None], ...] = ()
     unused: frozenset[str] = frozenset()  # outputs that nothing reads, and no engine need compute

@@ -117,8 +117,8 @@ class Selection:
         inside = (m.removeprefix(path).lstrip(".") for m in self.modules if is_inside(m, path))
         return Selection(self.ops, ("",) if self.has_module(path) else tuple(inside))
 
-    def __call__(self, site: OpOrigin) -> bool:
-        return self.has_op(site.op) or self.has_module(site.module)
+    def __call__(self, origin: OpOrigin) -> bool:
+        return self.has_op(origin.op) or self.has_module(origin.module)
 
 
 def as_names(settings: Settings, root: nn.Module) -> Settings:

@@ -73,12 +73,12 @@ class GraphPlanner(Planner):
                 if not culprits:
                     return plan
                 assignment = plan.assignment
-            assignment = assignment.amended(self._with_their_like(assignment, culprits))
+            assignment = assignment.amended(self._with_identical_ops(assignment, culprits))
 
     def _staged(self, assignment: Assignment) -> tuple[Assignment, list[Stage]]:
         ops = self.graph.ops
         translated = {op for op in ops if assignment[op].strategies}
-        is_split = self.context.settings.fallback and any(op.site for op in set(ops) - translated)
+        is_split = self.context.settings.fallback and any(op.origin for op in set(ops) - translated)
         too_small: set[Op] = set()
         while True:
             stages = partition(self.graph, translated - too_small)
@@ -86,7 +86,7 @@ class GraphPlanner(Planner):
                 s
                 for s in stages
                 if s.in_engine
-                and (not s.results or (is_split and is_too_small(op.site for op in s.ops)))
+                and (not s.results or (is_split and is_too_small(op.origin for op in s.ops)))
             ]
             if not small:
                 marked = {op: replace(assignment[op], is_too_small=op in too_small) for op in ops}
@@ -94,12 +94,12 @@ class GraphPlanner(Planner):
             too_small.update(op for stage in small for op in stage.ops)
 
     def _refused_by_parser(self, assignment: Assignment, segments: list[Segment]) -> list[Culprit]:
-        builder, is_final = self.context.builder, not self.recipe.lowers
+        builder, is_final = self.context.builder, not self.recipe.is_low_precision
         if is_final and len(segments) == 1:  # its build begins with the same parse
             return []
         culprits = []
         for segment in (segment for segment in segments if segment not in self._parsed):
-            is_known = is_final and builder.is_cached(self.lowered(assignment, segment))
+            is_known = is_final and builder.is_cached(self.spec_to_build(assignment, segment))
             if not is_known and (failure := builder.parse(segment.spec)):
                 culprits += self._culprits(assignment, segment, failure, parse_only=True)
             else:
@@ -119,19 +119,19 @@ class GraphPlanner(Planner):
                 steps += stage.ops
                 continue
             if keys[segment] not in self._built:
-                spec = self.lowered(assignment, segment)
+                spec = self.spec_to_build(assignment, segment)
                 made = self.context.make_engine(spec)
                 self._built[keys[segment]] = made, PrecisionCensus(spec.graph)
             made, census = self._built[keys[segment]]
-            assignment = self.recorded(assignment, segment.ops, census)
+            assignment = self.with_built_precisions(assignment, segment.ops, census)
             if isinstance(made, BuildFailure):
-                parse_only = made.stage == "parse" and not self.recipe.lowers
+                parse_only = made.stage == "parse" and not self.recipe.is_low_precision
                 return Plan(assignment, ()), self._culprits(assignment, segment, made, parse_only)
             steps.append(step_of(segment, made))
             unfused += census.unfused_attention
         return Plan(assignment, steps, unfused), []
 
-    def _with_their_like(self, assignment: Assignment, culprits: list[Culprit]) -> list[Finding]:
+    def _with_identical_ops(self, assignment: Assignment, culprits: list[Culprit]) -> list[Finding]:
         """Ops with the very same translation and shapes would meet the same refusal."""
         translated = (op for op in self.graph.ops if assignment[op].strategies)
         fragments = {op: self.translations.fragment(assignment, op) for op in translated}
@@ -152,7 +152,7 @@ class GraphPlanner(Planner):
             prefix = self.segment(assignment, ops, self.read_outside(ops))
             if parse_only:
                 return self.context.builder.parse(prefix.spec) is not None
-            made = self.context.make_engine(self.lowered(assignment, prefix), trial=True)
+            made = self.context.make_engine(self.spec_to_build(assignment, prefix), trial=True)
             return isinstance(made, BuildFailure)
 
         return [(first_failing(segment.ops, fails), failure.stage, failure.message)]

@@ -57,7 +57,7 @@ class Planner(abc.ABC):
     def tuned(self, graph: OnnxGraph) -> OnnxGraph:
         """The graph as the builder is to get it, once the precision is applied."""
 
-    def lowered(self, assignment: Assignment, segment: Segment) -> EngineSpec:
+    def spec_to_build(self, assignment: Assignment, segment: Segment) -> EngineSpec:
         pinned = {op.name for op in segment.ops if assignment[op].pin}
         graph = self._precision.apply(
             segment.spec.graph,
@@ -66,11 +66,14 @@ class Planner(abc.ABC):
         )
         return segment.spec.with_graph(self.tuned(graph))
 
-    def recorded(
+    def with_built_precisions(
         self, assignment: Assignment, ops: Sequence[Op], census: PrecisionCensus
     ) -> Assignment:
         """With the precision that these ops have in the graph that was counted."""
-        notes, narrowed = self._precision.notes, census.narrowed if self.recipe.lowers else ()
+        notes, narrowed = (
+            self._precision.notes,
+            census.narrowed if self.recipe.is_low_precision else (),
+        )
         return assignment.changed(
             {
                 op: replace(
@@ -98,7 +101,7 @@ class Planner(abc.ABC):
         """An `exposed` engine returns every value inside it. None if it will not build."""
         results = [n for op in ops for n in op.results] if exposed else self.read_outside(ops)
         segment = self.segment(assignment, ops, results)
-        spec = self.lowered(assignment, segment)
+        spec = self.spec_to_build(assignment, segment)
         if target.gpu is None:  # the preview needs no plan
             return step_of(segment, Engine(b"", spec, target, self.context.settings))
         engine = self.context.make_engine(spec, trial=True)

@@ -46,17 +46,17 @@ def blamed(op: Op, stage: str, message: str) -> Finding:
     return Finding(op, refused_at(stage, op, message))
 
 
-def kept_by(kept: Selection, site: OpOrigin) -> Refusal:
-    option = "torch_ops" if kept.has_op(site.op) else "torch_modules"
+def kept_by(kept: Selection, origin: OpOrigin) -> Refusal:
+    option = "torch_ops" if kept.has_op(origin.op) else "torch_modules"
     return Refusal(f"kept in torch by {option}", f"Take it out of {option}.", is_blocker=False)
 
 
 def before_translation(op: Op, graph: Graph, profile: Profile, kept: Selection) -> Refusal | None:
     """What can be told without asking TensorRT."""
-    if op.site is None:
+    if op.origin is None:
         return Refusal("it checks a size that depends on data", is_blocker=False)
-    if kept(op.site):
-        return kept_by(kept, op.site)
+    if kept(op.origin):
+        return kept_by(kept, op.origin)
     if op.is_random:
         return Refusal(
             "it draws random numbers, which an engine would draw differently",

@@ -19,15 +19,22 @@ from nbtrt.runtime.program import EngineStep, Step
 from nbtrt.shapes.ranges import Point
 
 
-def row_of(site: OpOrigin, status: str, reason: str = "", work: float = 0.0) -> OpRow:
+def row_of(origin: OpOrigin, status: str, reason: str = "", work: float = 0.0) -> OpRow:
     return OpRow(
-        site.op, 1, status, reason, site.module, site.line.source, site.line.code, flops=work
+        origin.op,
+        1,
+        status,
+        reason,
+        origin.module,
+        origin.line.source,
+        origin.line.code,
+        flops=work,
     )
 
 
-def refused_row(site: OpOrigin, refusal: Refusal, work: float = 0.0) -> OpRow:
+def refused_row(origin: OpOrigin, refusal: Refusal, work: float = 0.0) -> OpRow:
     return replace(
-        row_of(site, "torch", refusal.reason, work), detail=refusal.detail, cure=refusal.cure
+        row_of(origin, "torch", refusal.reason, work), detail=refusal.detail, cure=refusal.cure
     )
 
 
@@ -51,24 +58,24 @@ def _work_of(op: Op) -> str:
     """The user's op, unless ours stands for several of theirs or serves one."""
     if op.target is torch.ops.nbtrt.attention.default:
         return "aten.scaled_dot_product_attention"
-    is_helper = op.site and is_heavy(op.site.op) and not is_heavy(op_name(op.target))
-    return op.site.op if op.site and not is_helper else op_name(op.target)
+    is_helper = op.origin and is_heavy(op.origin.op) and not is_heavy(op_name(op.target))
+    return op.origin.op if op.origin and not is_helper else op_name(op.target)
 
 
 def op_rows(graph: Graph, assignment: Assignment, work: Mapping[Op, float]) -> tuple[OpRow, ...]:
-    rows = {site: row_of(site, "rewritten", why) for site, why in graph.absorbed.items()}
+    rows = {origin: row_of(origin, "rewritten", why) for origin, why in graph.absorbed.items()}
     for op in graph.ops:
-        if op.site is None:
+        if op.origin is None:
             continue
         decision = assignment[op]
         if refusal := TOO_SMALL if decision.is_too_small else decision.refusal:
             dtypes = (graph.types[n].dtype for n in (*op.results, *op.inputs) if n in graph.types)
-            row = replace(refused_row(op.site, refusal, work[op]), precision=precision_of(dtypes))
+            row = replace(refused_row(op.origin, refusal, work[op]), precision=precision_of(dtypes))
         else:
             status = "rewritten" if decision.rewrite else "native"
-            row = row_of(op.site, status, decision.rewrite, work[op])
+            row = row_of(op.origin, status, decision.rewrite, work[op])
             row = replace(row, precision=decision.precision, precision_note=decision.precision_note)
-        if (earlier := rows.get(op.site)) is not None:  # one op of the user's, several of ours
+        if (earlier := rows.get(op.origin)) is not None:  # one op of the user's, several of ours
             worst = min(
                 earlier, row, key=lambda r: (STATUSES.index(r.status), r.reason == TOO_SMALL.reason)
             )
@@ -79,7 +86,7 @@ def op_rows(graph: Graph, assignment: Assignment, work: Mapping[Op, float]) -> t
                 precision=dearest.precision,
                 precision_note=row.precision_note or earlier.precision_note,
             )
-        rows[op.site] = row
+        rows[op.origin] = row
     return merged(rows.values())
 
 
@@ -93,7 +100,10 @@ def segment_rows(
     graph: Graph, steps: Sequence[Step], work: Mapping[Op, float], labels: Mapping[str, str]
 ) -> tuple[SegmentRow, ...]:
     makers = {
-        name: op.site.op.removeprefix("aten.") for op in graph.ops if op.site for name in op.results
+        name: op.origin.op.removeprefix("aten.")
+        for op in graph.ops
+        if op.origin
+        for name in op.results
     }
 
     def described(names: Iterable[str]) -> tuple[str, ...]:
@@ -105,8 +115,10 @@ def segment_rows(
         made = [name for op in ops for name in op.results]
         fixed = {*made, *graph.constants.keys() - graph.updates.keys()}
         read = list(dict.fromkeys(name for op in ops for name in op.inputs if name not in fixed))
-        sites = list(dict.fromkeys(op.site for op in ops if op.site))
-        ends = [" in ".join(filter(None, (site.op, site.module))) for site in sites] or ["checks"]
+        sites = list(dict.fromkeys(op.origin for op in ops if op.origin))
+        ends = [" in ".join(filter(None, (origin.op, origin.module))) for origin in sites] or [
+            "checks"
+        ]
         engine = run[0].engine if isinstance(run[0], EngineStep) else None
         rows.append(
             SegmentRow(

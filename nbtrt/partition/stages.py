@@ -49,5 +49,5 @@ def partition(graph: Graph, eligible: Collection[Op]) -> list[Stage]:
 
 
 def is_too_small(sites: Iterable[OpOrigin | None]) -> bool:
-    names = [site.op for site in set(sites) if site and not flops.is_free(site.op)]
+    names = [origin.op for origin in set(sites) if origin and not flops.is_free(origin.op)]
     return len(names) < SMALLEST_ENGINE and not any(map(flops.is_heavy, names))

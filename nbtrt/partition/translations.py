@@ -18,9 +18,10 @@ from nbtrt.translate.translator import Translator
 CONVERTER, USUAL, DECOMPOSED = TranslationStrategy
 
 
-def strategies_for(op: Op) -> tuple[TranslationStrategy, ...]:
-    converter = [CONVERTER] if registry.converter_for(op.target) else []
-    return (*converter, USUAL, *([] if registry.is_disabled(op.target) else [DECOMPOSED]))
+def with_every_strategy(op: Op, pin: str) -> Decision:
+    converter = registry.converter_for(op.target)
+    built_in = (USUAL,) if registry.is_disabled(op.target) else (USUAL, DECOMPOSED)
+    return Decision((CONVERTER, *built_in) if converter else built_in, converter, pin=pin)
 
 
 class Translations:
@@ -31,14 +32,15 @@ class Translations:
         self._translator = Translator(graph.types, profiles)
         self._made: dict[tuple[Op, TranslationStrategy], Fragment | Untranslatable] = {}
 
-    def _translate(self, op: Op, strategy: TranslationStrategy) -> Fragment | Untranslatable:
+    def _translate(self, op: Op, decision: Decision) -> Fragment | Untranslatable:
+        strategy = decision.strategies[0]
         if (op, strategy) not in self._made:
-            self._made[op, strategy] = self._translator.translate(op, strategy)
+            self._made[op, strategy] = self._translator.translate(op, strategy, decision.converter)
         return self._made[op, strategy]
 
     def fragment(self, assignment: Assignment, op: Op) -> Fragment:
         """Of an op that runs in an engine, under an assignment that has been `settled`."""
-        fragment = self._translate(op, assignment[op].strategies[0])
+        fragment = self._translate(op, assignment[op])
         assert isinstance(fragment, Fragment)
         return fragment
 
@@ -58,7 +60,7 @@ class Translations:
     def _settled(self, op: Op, decision: Decision) -> Decision:
         while decision.strategies:
             strategy = decision.strategies[0]
-            made = self._translate(op, strategy)
+            made = self._translate(op, decision)
             if isinstance(made, Fragment):
                 if not (strategy is DECOMPOSED and self._is_the_usual(op, made)):
                     return replace(decision, rewrite=made.reason or "")
@@ -73,7 +75,7 @@ class Translations:
 
     def _is_the_usual(self, op: Op, fragment: Fragment) -> bool:
         """The usual translation has failed by now, and the same nodes would fail again."""
-        usual = self._translate(op, USUAL)
+        usual = self._translate(op, Decision((USUAL,)))
         return isinstance(usual, Fragment) and usual.graph.node == fragment.graph.node
 
 

@@ -69,8 +69,12 @@ class ProgramConversion(Conversion):
                 note=f"On {sample.label}, an input that nbtrt derived, {mismatch}. No op is "
                 "wrong, so it is put down to rounding; check real inputs of that size."
             )
-        site = found.drifting.site if found.drifting else None
-        where = f"{site.op} in {site.module or 'the top module'} at {site.line}" if site else None
+        origin = found.drifting.origin if found.drifting else None
+        where = (
+            f"{origin.op} in {origin.module or 'the top module'} at {origin.line}"
+            if origin
+            else None
+        )
         cure = judge and self._cure_for_drift(sample, where or "the output")
         if not cure:
             raise self.too_inaccurate(sample, mismatch, where or "the output")
@@ -99,7 +103,7 @@ class ProgramConversion(Conversion):
         )
 
         def findings(ops: Sequence[Op]) -> list[Finding]:
-            return [Finding(op, refusal, is_any_translations=True) for op in ops]
+            return [Finding(op, refusal, skips_other_strategies=True) for op in ops]
 
         def passes(ops: Sequence[Op], on: Target) -> bool:
             if (steps := planner.trial(assignment.amended(findings(ops)), on)) is None:
@@ -114,7 +118,7 @@ class ProgramConversion(Conversion):
         # Builds are dear, so the preview is searched wherever it shows the same trouble.
         preview = replace(target, gpu=None, device=torch.device("cpu"))
         on = target if target.gpu and passes((), preview) else preview
-        to_torch = planner.can_fall_back and not planner.recipe.lowers
+        to_torch = planner.can_fall_back and not planner.recipe.is_low_precision
         ops = [op for op in planner.graph.ops if assignment[op].in_engine]
         cure = drift.cheapest_cure(
             planner.graph,

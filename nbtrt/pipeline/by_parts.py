@@ -53,7 +53,13 @@ from nbtrt.verify.reference import Outcome, Sample, outcome_of
 from nbtrt.verify.tolerance import rounding_of
 
 _MOST_VARIANTS = 8
-_NOT_ONE_GRAPH = (CaptureError, TraceMismatchError, ShapeError)
+
+
+class _HasSideEffects(Exception):
+    """A submodule could be captured, but the Python around it would miss what it changes."""
+
+
+_NOT_ONE_GRAPH = (CaptureError, TraceMismatchError, ShapeError, _HasSideEffects)
 
 
 class PartwiseConversion(Conversion):
@@ -155,7 +161,7 @@ class PartwiseConversion(Conversion):
     def _is_small(self, path: str, uses: CallGroup) -> bool:
         with self.context.stage("capture"):
             trace = trace_ops(self._submodule(path), next(iter(uses.first_of_shape.values())), ())
-        return is_too_small(event.site for event in trace.events if isinstance(event, tuple))
+        return is_too_small(event.origin for event in trace.events if isinstance(event, tuple))
 
     def _variants(self, path: str, uses: CallGroup) -> list[CompiledModel]:
         calls = list(uses.first_of_shape.values())
@@ -190,7 +196,7 @@ class PartwiseConversion(Conversion):
         effects = prepared.effects
         if effects.attributes or effects.buffers or effects.changes_arguments:
             changed = ", ".join([*effects.attributes, *effects.buffers][:3]) or "its arguments"
-            raise CaptureError(f"forward changes {changed}, which the Python around it may read")
+            raise _HasSideEffects(f"forward changes {changed}, which the Python around it may read")
         return WholeConversion(context, prepared).run()
 
     # --- Checking the whole
@@ -244,12 +250,12 @@ class PartwiseConversion(Conversion):
         rows, segments = merged(self._rows(trace)), tuple(self._segments(trace))
         return Report(self.prepared.source.name, rows, segments, notices=tuple(self._notices()))
 
-    def _refusal(self, site: OpOrigin) -> Refusal:
-        if self.prepared.kept(site):
-            return refusals.kept_by(self.prepared.kept, site)
-        if any(is_inside(site.module, path) for path in self.small):
+    def _refusal(self, origin: OpOrigin) -> Refusal:
+        if self.prepared.kept(origin):
+            return refusals.kept_by(self.prepared.kept, origin)
+        if any(is_inside(origin.module, path) for path in self.small):
             return refusals.TOO_SMALL
-        owner = max((path for path in self.uncaptured if is_inside(site.module, path)), key=len)
+        owner = max((path for path in self.uncaptured if is_inside(origin.module, path)), key=len)
         return Refusal(
             f"it is in the Python of {owner or 'the model'}, which cannot be captured",
             "Tensor code converts once it is in a submodule of its own, apart from that cause.",
@@ -259,7 +265,7 @@ class PartwiseConversion(Conversion):
     def _rows(self, trace: OpTrace) -> Iterator[OpRow]:
         for event in trace.events:
             if isinstance(event, tuple):
-                row = refused_row(event.site, self._refusal(event.site), event.flops)
+                row = refused_row(event.origin, self._refusal(event.origin), event.flops)
                 yield replace(row, precision=event.precision)
         calls = Counter(event for event in trace.events if isinstance(event, str))
         for path, variants in self.parts.items():
@@ -283,8 +289,8 @@ class PartwiseConversion(Conversion):
             events: list[Any] = list(run)
             if not is_part:
                 ends = [
-                    " in ".join(filter(None, (site.op, site.module)))
-                    for site in (events[0].site, events[-1].site)
+                    " in ".join(filter(None, (origin.op, origin.module)))
+                    for origin in (events[0].origin, events[-1].origin)
                 ]
                 yield SegmentRow("torch", len(events), sum(e.flops for e in events), *ends)  # type: ignore[arg-type]
                 continue

@@ -53,7 +53,7 @@ def run_conversion(
     with build_context(settings, target, progress) as context:
         compiled = source.convert(context, space, report_only)
     report = replace(compiled.report, precision=settings.precision)
-    missed = _missed_precision(report) if recipe.lowers else ()
+    missed = _missed_precision(report) if recipe.is_low_precision else ()
     compiled.report = replace(
         report,
         shapes=tuple(compiled.guard.space.as_text()),
@@ -72,11 +72,14 @@ def run_conversion(
 
 def _missed_precision(report: Report) -> Iterator[str]:
     share = report.precision_shares.get(report.precision, 0.0)
-    if share < _EXPECTED_SHARE:
-        yield (
-            f"Only {percent(share)} of FLOPs run in {report.precision}, the precision asked for. "
-            "The report lists what was kept in float32 or in torch, and why."
-        )
+    if share >= _EXPECTED_SHARE:
+        return
+    is_listed = any(row.precision_note or row.status == "torch" for row in report.ops)
+    yield f"Only {percent(share)} of FLOPs run in {report.precision}, the precision asked for. " + (
+        "The report lists what was kept in float32 or in torch, and why."
+        if is_listed
+        else "The other ops gain nothing from it, or already have another low precision."
+    )
 
 
 def check_shapes(source: ModelSource, shapes: Any, settings: Settings) -> ShapeSpace:

@@ -163,7 +163,7 @@ class MismatchLocator:
         except (RuntimeError, IndexError):  # its inputs are already wrong
             return None
         pairs = [(values[name], x) for name, x in named_results(op, results).items()]
-        if op.site and op.site.op == "aten.topk":  # any order among equal values is right
+        if op.origin and op.origin.op == "aten.topk":  # any order among equal values is right
             picked = values[op.inputs[0]].gather(op.argument("dim"), values[op.results[1]])
             pairs = [(pairs[0][0], pairs[0][1]), (picked, pairs[0][1])]
             if not op.argument("sorted"):
@@ -174,7 +174,7 @@ class MismatchLocator:
         return next(filter(None, gaps), None)
 
     def _follow(self, replay: Replay) -> Diagnosis:
-        """Run torch again, but take the engines' side wherever a hair's breadth decided."""
+        """Run torch again, but adopt the engines' result at each near-tie."""
         ties: list[Op] = []
         drifted: list[Op] = []
         off: set[str] = set()
@@ -208,8 +208,11 @@ class MismatchLocator:
         expected = self.program.layout.build(iter(leaves))
         if self.accumulator.compare(replay.result, self.sample, expected).mismatch:
             return Diagnosis(drifting=next(iter(drifted), self.graph.ops[-1]))
-        site = next((op.site for op in ties if op.site), None)
-        note = site and f"{site.op} at {site.line} is decided by near-ties, which count as equal."
+        origin = next((op.origin for op in ties if op.origin), None)
+        note = (
+            origin
+            and f"{origin.op} at {origin.line} is decided by near-ties, which count as equal."
+        )
         return Diagnosis(note=note or "", expected=expected)
 
     def _floats_differ(self, real: Replay, exposed: Replay) -> bool:
@@ -245,7 +248,7 @@ class MismatchLocator:
 
 
 def _is_stepped(op: Op) -> bool:
-    return op.site is not None and op.site.op.removeprefix("aten.").lower() in _STEPPED
+    return op.origin is not None and op.origin.op.removeprefix("aten.").lower() in _STEPPED
 
 
 def _cancellation(inputs: Sequence[torch.Tensor]) -> float:

@@ -55,9 +55,9 @@ def by_op(conversion: WholeConversion, assignment: Assignment) -> list[LayerErro
 
     def compare_results(op: Op, values: Values, sizes: dict[str, Any]) -> None:
         name = next((name for name in op.results if name in replay.values), None)
-        if name is None or op.site is None:
+        if name is None or op.origin is None:
             return
-        place = (op.site.module, op.site.op, op.site.line.source)
+        place = (op.origin.module, op.origin.op, op.origin.line.source)
         if row := _row(
             place,
             replay.values[name],

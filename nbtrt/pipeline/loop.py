@@ -53,8 +53,9 @@ class Conversion(abc.ABC):
         """Where the cache keeps the verdict; None if this route cannot tell what it rests on."""
         return None
 
-    def run(self) -> CompiledModel:
-        assignment = self.first_assignment()
+    def run(self, start: Assignment | None = None) -> CompiledModel:
+        """`start` is an earlier result's assignment, or a variation of it. It is verified anew."""
+        assignment = start or self.first_assignment()
         while True:
             with self.context.stage("build"):
                 compiled = self.build(assignment)

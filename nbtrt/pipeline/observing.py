@@ -104,7 +104,7 @@ def outermost_calls(
 class TorchCall(NamedTuple):
     """One op that ran outside every converted part."""
 
-    site: OpOrigin
+    origin: OpOrigin
     flops: float
     precision: str
 
@@ -136,9 +136,9 @@ class _Counting(torch_private.TorchDispatchMode):
         work = flops(name, *shapes)
         part = next((path for path in self._stack if path in self._parts), None)
         if part is None:
-            site = OpOrigin(name, self._stack[-1], current_line())
+            origin = OpOrigin(name, self._stack[-1], current_line())
             dtypes = (x.dtype for x in walk((result, args)) if torch.is_tensor(x))
-            self._trace.events.append(TorchCall(site, work, precision_of(dtypes)))
+            self._trace.events.append(TorchCall(origin, work, precision_of(dtypes)))
         else:
             self._trace.part_flops[part] += work  # type: ignore[assignment]
         return result

@@ -21,7 +21,7 @@ from nbtrt.ir.graph import Graph, Op
 from nbtrt.ir.interpreter import run_graph
 from nbtrt.partition import refusals, rows
 from nbtrt.partition.graph_planner import GraphPlanner
-from nbtrt.partition.translations import strategies_for
+from nbtrt.partition.translations import with_every_strategy
 from nbtrt.pipeline.accuracy_fallback import ProgramConversion
 from nbtrt.pipeline.diagnosis import Diagnosis
 from nbtrt.pipeline.prepared import PreparedModel
@@ -65,7 +65,7 @@ class WholeConversion(ProgramConversion):
     def _is_chosen(self, op: Op) -> bool:
         """Whether the user has said how the op is to run."""
         has_converter = registry.converter_for(op.target) or registry.is_disabled(op.target)
-        return bool(has_converter or (op.site and self.prepared.kept(op.site)))
+        return bool(has_converter or (op.origin and self.prepared.kept(op.origin)))
 
     def first_assignment(self) -> Assignment:
         graph, prepared = self.graph, self.prepared
@@ -95,13 +95,13 @@ class WholeConversion(ProgramConversion):
         graph, prepared = self.graph, self.prepared
         if refusal := refusals.before_translation(op, graph, self._profiles[0], prepared.kept):
             return Decision().in_torch(refusal)
-        pin = self._pin_reason(op) if self.planner.recipe.lowers else ""
-        return Decision(strategies_for(op), pin=pin)
+        pin = self._pin_reason(op) if self.planner.recipe.is_low_precision else ""
+        return with_every_strategy(op, pin)
 
     def _pin_reason(self, op: Op) -> str:
         pinned, types = self.prepared.pinned, self.graph.types
-        if op.site and pinned(op.site):
-            return "pinned by " + ("fp32_ops" if pinned.has_op(op.site.op) else "fp32_modules")
+        if op.origin and pinned(op.origin):
+            return "pinned by " + ("fp32_ops" if pinned.has_op(op.origin.op) else "fp32_modules")
         reads_floats = any(types[name].dtype is torch.float32 for name in op.inputs)
         yields_indices = reads_floats and any(types[n].dtype is torch.int64 for n in op.results)
         return "it yields indices, which rounding would change" if yields_indices else ""

@@ -38,7 +38,7 @@ class Recipe:
     needs_calibration: bool = False  # it is then right only on such data, and is checked on it
 
     @property
-    def lowers(self) -> bool:
+    def is_low_precision(self) -> bool:
         return self.new_pass is not PrecisionPass
 
     @property

@@ -185,7 +185,7 @@ class Program:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError) as error:
-            where = f"{op.site.op} at {op.site.line}" if op.site else "A check of sizes"
+            where = f"{op.origin.op} at {op.origin.line}" if op.origin else "A check of sizes"
             raise ExecutionError(f"{where} failed in torch: {first_line(error)}") from error
 
     def _apply_updates(self, tensors: Sequence[torch.Tensor], values: Values) -> None:

@@ -66,7 +66,7 @@ def _describe_op(op: Op) -> dict[str, Any]:
         "kwargs": encode(op.kwargs),
         "outputs": [None if name in op.unused else name for name in op.outputs],
         "binds": op.binds,
-        "site": op.site and [op.site.op, op.site.module, *astuple(op.site.line)],
+        "site": op.origin and [op.origin.op, op.origin.module, *astuple(op.origin.line)],
     }
 
 
@@ -189,11 +189,11 @@ def _with_saved_state(
 
 
 def _restore_op(data: dict[str, Any]) -> Op:
-    site = data["site"] and OpOrigin(data["site"][0], data["site"][1], Line(*data["site"][2:]))
+    origin = data["site"] and OpOrigin(data["site"][0], data["site"][1], Line(*data["site"][2:]))
     target = decode({"op": data["target"]["op"]})
     args, kwargs = decode(data["args"]), decode(data["kwargs"])
     binds = tuple((name, index, axis) for name, index, axis in data["binds"])
-    return Op(data["name"], target, args, kwargs, tuple(data["outputs"]), site, binds)
+    return Op(data["name"], target, args, kwargs, tuple(data["outputs"]), origin, binds)
 
 
 def _restore_program(

@@ -18,11 +18,11 @@ def with_data_ranges(graph: Graph, profiles: Sequence[Profile]) -> list[dict[str
     full = [{**profile, **graph.data_ranges} for profile in profiles]
     for op in graph.ops:
         new = [name for name, _, axis in op.binds if axis is not None and name not in full[0]]
-        if not (new and op.site and any(word in op.site.op for word in _SELECTING)):
+        if not (new and op.origin and any(word in op.origin.op for word in _SELECTING)):
             continue
         if not graph.symbols_of(op) - set(new) <= full[0].keys():
             continue
-        counted = op.inputs[1:] if op.site.op == "aten.index" else op.inputs  # the masks
+        counted = op.inputs[1:] if op.origin.op == "aten.index" else op.inputs  # the masks
         for profile in full:
             shapes = (graph.types[name].shape for name in counted)
             most = max(math.prod(bounds(size, profile)[1] for size in shape) for shape in shapes)

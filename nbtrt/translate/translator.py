@@ -54,7 +54,7 @@ class Translator:
         self.fragments: dict[str, Fragment] = {}
         self._failures: dict[str, Untranslatable] = {}
 
-    def signature(self, op: Op, way: TranslationStrategy) -> str:
+    def signature(self, op: Op, strategy: TranslationStrategy) -> str:
         def described(leaf: Any) -> Any:
             if isinstance(leaf, Value):
                 return op.inputs.index(leaf.name), self._types[leaf.name]
@@ -62,21 +62,29 @@ class Translator:
 
         unused = [name in op.unused for name in op.outputs]
         arguments = transform((op.args, op.kwargs), described)
-        return repr((str(op.target), way.name, registry.is_disabled(op.target), unused, arguments))
+        return repr(
+            (str(op.target), strategy.name, registry.is_disabled(op.target), unused, arguments)
+        )
 
-    def translate(self, op: Op, way: TranslationStrategy) -> Fragment | Untranslatable:
-        key = self.signature(op, way)
+    def translate(
+        self, op: Op, strategy: TranslationStrategy, converter: Callable[..., Any] | None = None
+    ) -> Fragment | Untranslatable:
+        key = self.signature(op, strategy)
         if key not in self.fragments and key not in self._failures:
-            made = _attempt(lambda: self._translate(op, way))
+            made = _attempt(lambda: self._translate(op, strategy, converter))
             if isinstance(made, Fragment):
                 self.fragments[key] = made
             else:
                 self._failures[key] = made
         return self.fragments.get(key) or self._failures[key]
 
-    def _translate(self, op: Op, way: TranslationStrategy) -> Fragment:
+    def _translate(
+        self, op: Op, strategy: TranslationStrategy, converter: Callable[..., Any] | None
+    ) -> Fragment:
         rewrites = not registry.is_disabled(op.target)
-        tracing = _tracing(self._profiles, rewrites, to_core=way is TranslationStrategy.DECOMPOSED)
+        tracing = _tracing(
+            self._profiles, rewrites, to_core=strategy is TranslationStrategy.DECOMPOSED
+        )
         with tracing.active():
             inputs = {name: tracing.input(self._types[name]) for name in op.inputs}
 
@@ -86,8 +94,10 @@ class Translator:
                 return inputs[leaf.name] if isinstance(leaf, Value) else tracing.symbolic(leaf)
 
             args, kwargs = transform((op.args, op.kwargs), argument)
-            if way is TranslationStrategy.CONVERTER:
-                results = tracing.run(functools.partial(_converted, op.target), args, kwargs)
+            if converter and strategy is TranslationStrategy.CONVERTER:
+                results = tracing.run(
+                    functools.partial(_converted, converter, op.target), args, kwargs
+                )
             else:
                 results = tracing.lower(
                     op.target, args, kwargs, [self._types[n] for n in op.outputs if n]
@@ -97,12 +107,10 @@ class Translator:
             x for n, x in zip(filter(None, op.outputs), tensors, strict=False) if n not in op.unused
         ]
         wanted = [self._types[name] for name in op.results]
-        return tracing.finish(used, _REASONS.get(way) or tracing.reason, wanted)
+        return tracing.finish(used, _REASONS.get(strategy) or tracing.reason, wanted)
 
 
-def _converted(target: Any, /, *args: Any, **kwargs: Any) -> Any:
-    function = registry.converter_for(target)
-    assert function is not None
+def _converted(function: Callable[..., Any], target: Any, /, *args: Any, **kwargs: Any) -> Any:
     results = registry.call_converter(function, target, args, kwargs)
     if results is NotImplemented:
         raise tools.Declined("your converter returned NotImplemented")

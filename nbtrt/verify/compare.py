@@ -23,7 +23,7 @@ class Comparison:
     """The errors of one result, and whether any is too large."""
 
     errors: tuple[OutputError, ...]
-    mismatch: str | None  # what is wrong with the first output that is
+    mismatch: str | None  # describes the first output that is too far off
     note: str | None = None  # why a difference beyond the tolerance is no mismatch
 
 

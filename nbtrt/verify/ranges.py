@@ -79,8 +79,8 @@ def _compare(
     except (RuntimeError, IndexError, ValueError) as error:
         differs = first_line(error)
     if differs:
-        site = next((op.site for op in unstable if op.site), None)
-        line = condition.line if condition else site and site.line
+        origin = next((op.origin for op in unstable if op.origin), None)
+        line = condition.line if condition else origin and origin.line
         raise TraceMismatchError(
             f"with {sizes} the model does something else than in the example"
             + (f", because of {line}" if line else "")
@@ -146,7 +146,9 @@ def largest_tensor(graph: Graph, point: Point) -> int:
 def _overrun_tables(graph: Graph, profile: Profile) -> Iterator[Point]:
     """Points at which positions run past a table. No guard says so, and TensorRT reads zeros."""
     on_data = set(graph.downstream(op for op in graph.ops if set(op.inputs) & set(graph.inputs)))
-    lookups = [op for op in graph.ops if op not in on_data and op.site and op.site.op in _LOOKUPS]
+    lookups = [
+        op for op in graph.ops if op not in on_data and op.origin and op.origin.op in _LOOKUPS
+    ]
     ops = graph.upstream(lookups)
     for name in profile if ops else ():
         point = corner(profile, "min") | {name: profile[name].max}

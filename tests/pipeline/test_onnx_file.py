@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nbtrt
+from nbtrt.core.errors import AccuracyError, UnsupportedError
 from tests.attention_models import Attention, padded
 from tests.helpers import assert_same, rows
 from tests.plan_figures import figures
@@ -225,3 +226,46 @@ def test_a_file_is_repaired_as_its_module_is(kind, note, tmp_path):
     assert (file.accuracy.passed, file.precision) == (True, module.precision)
     assert file.precision == ("fp16" if note else "fp32")
     assert not note or any(note in text for text in file.accuracy.notes)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_an_input_may_also_be_an_output(write, precision):
+    path = write("(float[4,4] x) => (float[4,4] y, float[4,4] x) { y = MatMul(x, x) }")
+    fast = nbtrt.convert(path, precision=precision)
+    assert fast.report.precision == precision
+    assert torch.equal(fast(torch.eye(4))[1], torch.eye(4))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_refusal_that_is_no_nodes_fault(write, precision):
+    with pytest.raises(UnsupportedError, match="none of its nodes"):
+        nbtrt.convert(write("(int16[2] x) => (int16[2] x) {}"), precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("idle", "opset"),
+    [("z = Identity(y) r = Relu(x) n = Neg(r)", 17), ("z, mask = Dropout(y)", 10)],
+)
+def test_a_value_that_nothing_reads_is_never_blamed(write, idle, opset):
+    path = write(
+        "(float[512,64] x, float[64,200] w) => (int64[512] best) "
+        f"{{ y = MatMul(x, w) {idle} best = ArgMax<axis=1, keepdims=0>(z) }}",
+        opset,
+    )
+    x, w = torch.randn(512, 64), torch.randn(64, 200) * 0.01 + torch.randn(64, 1)
+    report = nbtrt.analyze(path, (x, w), precision="fp16")
+    assert (report.accuracy.passed, report.precision) == (True, "fp16")
+    assert any("near-ties" in note for note in report.accuracy.notes)
+
+
+def test_a_mismatch_that_float32_does_not_cure_is_an_accuracy_error(write):
+    path = write("(float[4,4] x) => (float[4,4] y) { z = MatMul(x, x) y = RandomUniformLike(z) }")
+    with pytest.raises(AccuracyError, match=r"the file's.*RandomUniformLike.*rtol="):
+        nbtrt.convert(path, precision="fp16")
+
+
+def test_the_notice_promises_no_reasons_where_there_are_none(write):
+    path = write("(float[4,4] x) => (float[4,4] y) { z = MatMul(x, x) y = Softmax(z) }")
+    x = torch.randn(4, 4)
+    (notice,) = nbtrt.analyze(path, x, precision="int8", calibration=[x]).notices
+    assert "gain nothing" in notice

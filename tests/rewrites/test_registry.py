@@ -79,3 +79,13 @@ def test_a_rewrite_can_be_switched_off():
     assert "parser" in rows(nbtrt.convert(model, x), "torch")[0].reason
     nbtrt.enable_rewrite("max_pool2d_with_indices")
     assert nbtrt.convert(model, x).report.coverage == 1
+
+
+def test_errors_by_module_are_those_of_the_converter_that_was_built():
+    nbtrt.converter(torch.relu)(lambda x: x.clamp(min=0))
+    fast = nbtrt.convert(Sandwich(), X)
+    nbtrt.converter(torch.relu)(lambda x: x + 5)
+    errors = fast.error_by_module()
+    nbtrt.remove_converter(torch.relu)
+    assert [error.diverges for error in errors] == [False] * 3
+    assert fast.error_by_module() == errors

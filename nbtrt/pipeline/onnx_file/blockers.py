@@ -29,12 +29,12 @@ class BlockerSearch:
     types: dict[str, int]
     measure: Measure
 
-    def run(self, fault: BuildFailure) -> dict[str, tuple[str, str]]:
+    def run(self, failure: BuildFailure) -> dict[str, tuple[str, str]]:
         """For each refused node, the stage that refused it and TensorRT's message."""
         blocked: dict[str, tuple[str, str]] = {}
         nodes = self.whole.graph.proto.graph.node
         rest = list(dict.fromkeys(map(owner_of, nodes)))
-        found: BuildFailure | None = fault
+        found: BuildFailure | None = failure
         while found and rest:
             named = [
                 (set(op_names_in(place)) & set(rest), message)
@@ -50,13 +50,13 @@ class BlockerSearch:
                 sure = {culprit: (found.stage, found.message)}
             blocked |= sure
             rest = [owner for owner in rest if owner not in sure]
-            found = self._fault(rest, parse_only=False)
+            found = self._failure(rest, parse_only=False)
         return blocked
 
     def _bisect(self, owners: Sequence[str], parse_only: bool) -> str:
-        return first_failing(owners, lambda some: self._fault(some, parse_only) is not None)
+        return first_failing(owners, lambda some: self._failure(some, parse_only) is not None)
 
-    def _fault(self, owners: Sequence[str], parse_only: bool) -> BuildFailure | None:
+    def _failure(self, owners: Sequence[str], parse_only: bool) -> BuildFailure | None:
         spec = self._only(set(owners))
         if not spec.graph.proto.graph.output:
             return None

@@ -104,12 +104,12 @@ class FileConversion(ProgramConversion):
 
     def _pin_reason(self, op: Op) -> str:
         settings = self.context.settings
-        if not (op.site and self.planner.recipe.lowers):
+        if not (op.origin and self.planner.recipe.is_low_precision):
             return ""
-        if op.site.op in settings.fp32_ops:
+        if op.origin.op in settings.fp32_ops:
             return "pinned by fp32_ops"
         named = (
-            fnmatch.fnmatchcase(op.site.module, f"{start}*") for start in settings.fp32_modules
+            fnmatch.fnmatchcase(op.origin.module, f"{start}*") for start in settings.fp32_modules
         )
         return "pinned by fp32_modules" if any(named) else ""
 
@@ -126,7 +126,18 @@ class FileConversion(ProgramConversion):
         graph, mismatch = self.planner.graph, mismatch.replace("torch's", "the file's")
         if any(name not in graph.types for op in graph.ops for name in op.inputs):
             raise self.too_inaccurate(sample, mismatch, "a node that cannot be run by itself")
-        return super().diagnose(compiled, sample, outcome, mismatch)
+        diagnosis, assignment = (
+            super().diagnose(compiled, sample, outcome, mismatch),
+            self.plan.assignment,
+        )
+        for found in diagnosis.findings:
+            if (
+                found.op.origin and not assignment[found.op].is_narrowed
+            ):  # float32 is the last resort
+                raise self.too_inaccurate(
+                    sample, mismatch, f"{found.op.origin.op} at {found.op.origin.line}"
+                )
+        return diagnosis
 
     def too_inaccurate(self, sample: Sample, mismatch: str, where: str) -> AccuracyError:
         return AccuracyError(

@@ -29,7 +29,7 @@ class NodeKernel:
     namespace, tags = "onnx", ()  # what a `Graph` asks of a torch op
 
     def __str__(self) -> str:
-        """The like op's name in torch, by which FLOPs are estimated."""
+        """The name of torch's equivalent op, by which FLOPs are estimated."""
         return {"Gemm": "mm"}.get(self.node.op_type, self.node.op_type.lower())
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:

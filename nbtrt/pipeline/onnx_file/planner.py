@@ -56,14 +56,18 @@ class FilePlanner(Planner):
         ops, builder = self.graph.ops, self.context.builder
         segment = self._segment(ops, list(self._file.graph.proto.graph.output))
         # Judging a precision is slow, so the parser is asked first.
-        refused = builder.parse(segment.spec) if self.recipe.lowers else None
+        refused = builder.parse(segment.spec) if self.recipe.is_low_precision else None
         while True:
-            spec = segment.spec if refused else self.lowered(assignment, segment)
+            spec = segment.spec if refused else self.spec_to_build(assignment, segment)
             made, census = refused or self.context.make_engine(spec), PrecisionCensus(spec.graph)
-            assignment = self.recorded(assignment, ops, census)
+            assignment = self.with_built_precisions(assignment, ops, census)
             if isinstance(made, BuildFailure):
                 found = BlockerSearch(builder, spec, self.types, self._measure).run(made)
-                blocked = (op for op in ops if op.name in found)
+                if not (blocked := [op for op in ops if op.name in found]):
+                    raise UnsupportedError(
+                        f"TensorRT refuses {self._file.name}, though none of its nodes: "
+                        f"{made.message}. Check the types of its inputs and outputs."
+                    )
                 assignment = assignment.amended(blamed(op, *found[op.name]) for op in blocked)
             if not all(assignment[op].in_engine for op in ops):
                 return Plan(assignment, ())
@@ -72,6 +76,11 @@ class FilePlanner(Planner):
 
     def segment(self, assignment: Assignment, ops: Sequence[Op], results: Sequence[str]) -> Segment:
         """`ops` must begin at the inputs, as any prefix of the one engine does."""
+        # What no output depends on may have been pruned, and is at fault for nothing.
+        ends = self.graph.needed_at_end
+        live = self.graph.upstream(op for op in self.graph.ops if ends.intersection(op.results))
+        needed = ends.union(*(op.inputs for op in live))
+        results = [name for name in results if name in needed]
         shapes = measuring.shapes_from_runs(
             self._file, self._example, results, [self._example.shapes]
         )[0]
@@ -85,18 +94,20 @@ class FilePlanner(Planner):
 
     def tuned(self, graph: OnnxGraph) -> OnnxGraph:
         # RTX's passes rest on shapes and conventions that only a torch model's graph is sure of.
-        return optimise.tuned(graph, for_rtx=False) if self.recipe.lowers else graph
+        return optimise.tuned(graph, for_rtx=False) if self.recipe.is_low_precision else graph
 
     def _segment(self, ops: Sequence[Op], outputs: Sequence[onnx.ValueInfoProto]) -> Segment:
         model, space = self._model.copy(), self._space
         graph, ranks = model.proto.graph, self._file.output_ranks
         del graph.output[:]
         graph.output.extend(outputs)
-        ports = []
+        ports, declared = [], {value.name: value for value in graph.input}
         for value in graph.output:
             rank = ranks.get(value.name, len(declared_shape(value)))
             ports.append(TensorSpec(value.name, dtype_of(value), (-1,) * rank))
             value.type.tensor_type.ClearField("shape")
+            if value.name in declared:  # one value cannot have two declarations
+                value.CopyFrom(declared[value.name])
         inputs = tuple(map(_input, graph.input))
         dynamic = {
             name: port for name, port in zip(space.axes, inputs, strict=True) if -1 in port.shape
@@ -105,7 +116,7 @@ class FilePlanner(Planner):
         for profile in space.profiles if dynamic else ():
             low, opt, high = (space.shapes_at(corner(profile, c)) for c in ("min", "opt", "max"))
             profiles.append({port.name: (low[n], opt[n], high[n]) for n, port in dynamic.items()})
-        model = optimise.simplified(model) if self.recipe.lowers else model
+        model = optimise.simplified(model) if self.recipe.is_low_precision else model
         spec = EngineSpec(model, inputs, tuple(ports), tuple(profiles))
         feeds = tuple(map(Value, self.graph.inputs))
         return Segment(tuple(ops), feeds, tuple(value.name for value in outputs), spec)
@@ -120,7 +131,7 @@ class FilePlanner(Planner):
         for value, axes in zip(graph.input, self._space.axes.values(), strict=True):
             measuring.set_shape(value, axes)
         del graph.value_info[:]
-        if not (reasons or self.recipe.lowers):
+        if not (reasons or self.recipe.is_low_precision):
             return model
         self._upgrade(model)
         shapes = self._measure({source for _, source in reasons.values()})
@@ -151,7 +162,7 @@ class FilePlanner(Planner):
         model.proto.ir_version = 10
         del model.proto.graph.value_info[:]
         # A node that the upgrade adds belongs to the node that follows it.
-        owner = self.graph.ops[-1].name
+        owner = self.graph.ops[-1].name if self.graph.ops else ""
         for index, node in reversed(list(enumerate(model.proto.graph.node))):
             node.name = node.name or node_name(owner, f"upgrade{index}")
             owner = owner_of(node)
