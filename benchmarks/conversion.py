@@ -29,12 +29,14 @@ from tests.trained import Workload
 
 
 def resnet50() -> Workload:
+    torch.manual_seed(0)  # another process must meet the same example, or no verdict is reused
     work = TRAINED["resnet50"]()
     corners = tuple((batch, 3, 224, 224) for batch in (1, 4, 8))
     return replace(work, example={"x": torch.randn(corners[1])}, corners=corners)
 
 
 def minilm() -> Workload:
+    torch.manual_seed(0)
     ids = torch.randint(1000, (4, 32))
     example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     return replace(TRAINED["minilm"](), example=example, corners=((1, 2), (4, 32), (8, 128)))
