@@ -29,6 +29,7 @@ from nbtrt.pipeline.tracing import traced
 from nbtrt.pipeline.verdicts import verdict_key
 from nbtrt.precision import calibration
 from nbtrt.rewrites import registry
+from nbtrt.rewrites.division import ROUNDED_DIVISIONS
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes.ranges import corner
 from nbtrt.translate.assembly import Segment
@@ -102,6 +103,8 @@ class WholeConversion(ProgramConversion):
         pinned, types = self.prepared.pinned, self.graph.types
         if op.origin and pinned(op.origin):
             return "pinned by " + ("fp32_ops" if pinned.has_op(op.origin.op) else "fp32_modules")
+        if op.target.overloadpacket in ROUNDED_DIVISIONS or op.argument("rounding_mode"):
+            return "its result jumps, and rounding would move the jumps"
         reads_floats = any(types[name].dtype is torch.float32 for name in op.inputs)
         yields_indices = reads_floats and any(types[n].dtype is torch.int64 for n in op.results)
         return "it yields indices, which rounding would change" if yields_indices else ""

@@ -33,22 +33,6 @@ def shift(op: Any, x: Tensor, other: Any) -> Tensor:
     return x * 2**other if "lshift" in str(op) or "left" in str(op) else x // 2**other
 
 
-@rewrite(
-    aten.floor_divide.default, aten.floor_divide.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode
-)
-def integer_division(x: Tensor, other: Any, rounding_mode: str | None = "floor") -> Tensor:
-    """In integers throughout: by way of float32, quotients are wrong from 2**24."""
-    dtype = torch.result_type(x, other)
-    if rounding_mode is None or dtype.is_floating_point:
-        return NotImplemented
-    x = x.to(dtype)
-    other = other.to(dtype) if isinstance(other, Tensor) else torch.full((), other, dtype=dtype)
-    quotient = torch.ops.prims.div(*torch.broadcast_tensors(x, other))
-    if rounding_mode == "trunc":
-        return quotient
-    return quotient - ((quotient * other != x) & ((x < 0) != (other < 0))).to(dtype)
-
-
 @rewrite(aten.log1p.default)
 def log1p(x: Tensor) -> Tensor:
     """log(1 + x) alone loses every digit of a small x."""
@@ -70,9 +54,39 @@ def logaddexp(x: Tensor, other: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(x, other), -1).logsumexp(-1)
 
 
+@rewrite(aten.logaddexp2.default)
+def logaddexp2(x: Tensor, other: Tensor) -> Tensor:
+    return torch.logaddexp(x * math.log(2), other * math.log(2)) / math.log(2)
+
+
+@rewrite(aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
+def one_sided_clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """ONNX's missing bound is the largest finite number, which an infinity would become."""
+    if not x.is_floating_point() or (min is None) == (max is None):
+        return NotImplemented
+    return x.clamp(-math.inf if min is None else min, math.inf if max is None else max)
+
+
+@rewrite(aten.sign.default, aten.sgn.default)
+def sign(x: Tensor) -> Tensor:
+    """torch's sign of NaN is 0."""
+    return (x > 0).to(x.dtype) - (x < 0).to(x.dtype) if x.is_floating_point() else NotImplemented
+
+
+@rewrite(aten.heaviside.default)
+def heaviside(x: Tensor, values: Tensor) -> Tensor:
+    return torch.where(x == 0, values, (x > 0).to(x.dtype))
+
+
+@rewrite(aten.xlogy.Tensor)
+def xlogy(x: Tensor, other: Tensor) -> Tensor:
+    return torch.where((x == 0) & (other == other), 0, x * other.log())
+
+
 @rewrite(aten.atan2.default)
 def atan2(x: Tensor, other: Tensor) -> Tensor:
-    angle = torch.where((other == 0) & (x == 0), 0, x / other).atan()
+    slope = torch.where(x.isinf() & other.isinf(), x.sign() * other.sign(), x / other)
+    angle = torch.where((other == 0) & (x == 0), 0, slope).atan()
     return torch.where(sign_bit(other), angle + torch.where(sign_bit(x), -math.pi, math.pi), angle)
 
 
@@ -80,7 +94,8 @@ def atan2(x: Tensor, other: Tensor) -> Tensor:
 def hypot(x: Tensor, other: Tensor) -> Tensor:
     scale = torch.maximum(x.abs(), other.abs())  # keeps the squares from overflowing
     safe = torch.where((scale == 0) | scale.isinf(), 1, scale)
-    return ((x / safe).square() + (other / safe).square()).sqrt() * safe
+    length = ((x / safe).square() + (other / safe).square()).sqrt() * safe
+    return torch.where(x.isinf() | other.isinf(), math.inf, length)
 
 
 @rewrite(aten.fmax.default, aten.fmin.default, reason="written as a choice that skips NaN")
