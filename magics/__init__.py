@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbtrt.magics import completion
+from nbtrt.magics import completion, syntax
 from nbtrt.magics.commands import TRTMagics
 
 
@@ -12,6 +12,7 @@ def register(shell: Any) -> None:
     unregister(shell)
     shell.register_magics(TRTMagics(shell))
     completion.install(shell)
+    shell.input_transformers_post.append(syntax.await_cells)
 
 
 def unregister(shell: Any) -> None:
@@ -25,3 +26,5 @@ def unregister(shell: Any) -> None:
     if magics in shell.configurables:
         shell.configurables.remove(magics)
     completion.remove(shell)
+    if syntax.await_cells in shell.input_transformers_post:
+        shell.input_transformers_post.remove(syntax.await_cells)

@@ -12,12 +12,14 @@ from IPython.display import display
 
 from nbtrt import api
 from nbtrt.benchmarking.runner import benchmark
+from nbtrt.benchmarking.timings import Timings
 from nbtrt.capture.lines import users_traceback
 from nbtrt.core.cache import clear_cache
 from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings, settings_from
 from nbtrt.magics.arguments import Arguments
-from nbtrt.magics.cell import Example, run_body, variable_name
+from nbtrt.magics.cell import Body, Example, variable_name
 from nbtrt.magics.outputs import Outputs
 from nbtrt.magics.words import Word
 from nbtrt.module import TRTModule
@@ -51,12 +53,13 @@ class Actions:
         self._magics, self._arguments, self._local_names = magics, arguments, local_names
         self._shell: Any = magics.shell
         self._options = dict(arguments.options)
+        self._awaited: Example | None = None
 
     @property
     def _names(self) -> dict[str, Any]:
         return {**self._shell.user_ns, **(self._local_names or {})}
 
-    def trtconvert(self, cell: str | None) -> None:
+    def trtconvert(self, cell: str | None) -> TRTModule:
         __tracebackhide__ = True
         name = self._chosen_name()
         example, module = self._convert(cell, api.convert_calls)
@@ -64,8 +67,9 @@ class Actions:
         self._shell.user_ns[name] = module
         bench = self._workbench(name, module, example.name)
         self._magics.outputs.show("trtconvert", name, Dashboard(bench))
+        return module
 
-    def trtcoverage(self, cell: str | None) -> None:
+    def trtcoverage(self, cell: str | None) -> Report:
         __tracebackhide__ = True
         rest = self._arguments.rest
         if cell is None and len(rest) == 1 and isinstance(self._names.get(rest[0].text), TRTModule):
@@ -74,11 +78,13 @@ class Actions:
                     f"{rest[0].text} is converted already, so flags have no effect on it."
                 )
             name, module = self._converted(rest[0])
+            report = module.report
             panel: Any = Dashboard(self._workbench(name, module), "Coverage")
         else:
             example, report = self._convert(cell, api.analyze_calls)
             name, panel = example.name, CoverageExplorer(report)
         self._magics.outputs.show("trtcoverage", name, panel)
+        return report
 
     def trtshapes(self, cell: None) -> None:
         bench = self._workbench(*self._only_module("trtshapes"))
@@ -93,7 +99,7 @@ class Actions:
             bench.trace_error()
         self._magics.outputs.show("trtaccuracy", bench.name, Dashboard(bench, "Accuracy"))
 
-    def trtbench(self, cell: None) -> None:
+    def trtbench(self, cell: None) -> Timings:
         if not self._arguments.rest:
             raise OptionError("Name the modules to time, as in: %trtbench model_trt")
         name, modules = self._chosen_name(), dict(map(self._converted, self._arguments.rest))
@@ -103,6 +109,7 @@ class Actions:
         if name:
             self._shell.user_ns[name] = timings
         display(timings)
+        return timings
 
     def trtinfo(self, cell: None) -> None:
         if self._arguments.rest:
@@ -122,9 +129,7 @@ class Actions:
 
     def _convert(self, cell: str | None, work: Callable[..., Result]) -> tuple[Example, Result]:
         __tracebackhide__ = True
-        options = self._magics.defaults() | self._options
-        # Bad flags are refused before the body runs, which may be long.
-        settings_from({k: v for k, v in options.items() if k not in ("shapes", "calibration")})
+        options = self._conversion_options()
         example = self._example(cell)
         with showing_progress() as bar:
             try:
@@ -132,24 +137,41 @@ class Actions:
             except Exception as error:
                 raise error.with_traceback(users_traceback(error))  # noqa: B904
 
+    def _conversion_options(self) -> dict[str, Any]:
+        """Bad flags are refused before the body runs, which may be long."""
+        options = self._magics.defaults() | self._options
+        options.pop("name", None)
+        settings_from({k: v for k, v in options.items() if k not in ("shapes", "calibration")})
+        return options
+
+    async def await_body(self, cell: str) -> None:
+        """Run a body that has a top-level `await`, ahead of the action that needs it."""
+        __tracebackhide__ = True
+        self._conversion_options()
+        self._awaited = await self._body(cell).run_async()
+
+    def _body(self, cell: str) -> Body:
+        __tracebackhide__ = True
+        if rest := self._arguments.rest:
+            raise OptionError(
+                f"Unexpected {rest[0].raw.strip()} after %%trtconvert. The call goes in the "
+                "cell's body, every flag on the first line, a spec with spaces needs quotes or "
+                "brackets, and --name sets the variable."
+            )
+        return Body(self._shell, cell, 2)
+
     def _example(self, cell: str | None) -> Example:
         __tracebackhide__ = True
         rest = self._arguments.rest
         if cell is not None:
-            if rest:
-                raise OptionError(
-                    f"Unexpected {rest[0].raw.strip()} after %%trtconvert. The call goes in the "
-                    "cell's body, a spec with spaces needs quotes or brackets, and --name sets "
-                    "the variable."
-                )
-            return run_body(self._shell, cell, 2, None)
+            return self._awaited or self._body(cell).run()
         if not rest:
             raise OptionError(
                 "Give a call or a file, as in: %trtconvert model(x). --help says more."
             )
         if (path := self._path(rest)) is not None:
             return Example(variable_name(Path(path).stem), path, [(None, None)])
-        return run_body(self._shell, " ".join(word.raw for word in rest), 1, self._local_names)
+        return Body(self._shell, " ".join(word.raw for word in rest), 1).run(self._local_names)
 
     def _path(self, words: list[Word]) -> Any:
         if len(words) == 1 and (

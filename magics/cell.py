@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 import re
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,35 +49,64 @@ class Example:
         return callee(*args, **kwargs) if is_assigned else None
 
 
-def run_body(shell: Any, code: str, first_line: int, local_names: dict[str, Any] | None) -> Example:
-    __tracebackhide__ = True
-    blank = len(re.match(r"(?:[ \t]*\n)*", code)[0].splitlines())  # type: ignore[index]
-    source = "\n" * (first_line - 1 + blank) + shell.transform_cell(code)
-    filename = _register(shell, source)
-    tree = ast.parse(source, filename)
-    statements = _final_calls(tree.body)
-    if not statements:
-        last = f"`{ast.unparse(tree.body[-1]).splitlines()[0]}`" if tree.body else "nothing"
-        raise OptionError(f"The code to convert ends in {last}. {_HOW}")
-    example = Example(_name_for(statements[-1].value.func))
-    for statement in statements:
-        call = statement.value
-        facts = [
-            ast.Constant(ast.unparse(call.func)),
-            ast.Constant(not isinstance(statement, ast.Expr)),
-        ]
-        call.args, call.func = [*facts, call.func, *call.args], ast.Name(_HOOK, ast.Load())
-    program = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
-    shell.user_global_ns[_HOOK] = example.note
-    try:
-        exec(program, shell.user_global_ns, shell.user_ns if local_names is None else local_names)
-    finally:
-        del shell.user_global_ns[_HOOK]
-    if not example.calls:
-        raise OptionError(
-            "The loop that ends the cell made no call. Check that its data is not empty."
-        )
-    return example
+class Body:
+    """A magic's code, compiled so that running it fills `example`."""
+
+    def __init__(self, shell: Any, code: str, first_line: int) -> None:
+        __tracebackhide__ = True
+        if flag := re.match(r"\s*(--[a-zA-Z][\w-]*)", code):
+            raise OptionError(
+                f"The cell's body begins with {flag[1]}. Put every flag on the magic's own line; "
+                "long specs can be a variable, as in --shapes $profiles."
+            )
+        blank = len(re.match(r"(?:[ \t]*\n)*", code)[0].splitlines())  # type: ignore[index]
+        source = "\n" * (first_line - 1 + blank) + shell.transform_cell(code)
+        filename = _register(shell, source)
+        tree = ast.parse(source, filename)
+        statements = _final_calls(tree.body)
+        if not statements:
+            last = f"`{ast.unparse(tree.body[-1]).splitlines()[0]}`" if tree.body else "nothing"
+            raise OptionError(f"The code to convert ends in {last}. {_HOW}")
+        self._shell, self._example = shell, Example(_name_for(statements[-1].value.func))
+        for statement in statements:
+            call = statement.value
+            facts = [
+                ast.Constant(ast.unparse(call.func)),
+                ast.Constant(not isinstance(statement, ast.Expr)),
+            ]
+            call.args, call.func = [*facts, call.func, *call.args], ast.Name(_HOOK, ast.Load())
+        ast.fix_missing_locations(tree)
+        self._program = compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+
+    def run(self, local_names: dict[str, Any] | None = None) -> Example:
+        __tracebackhide__ = True
+        if self._program.co_flags & inspect.CO_COROUTINE:
+            raise OptionError(
+                "`await` works only under a cell magic that is the first line of its cell. Await "
+                "the value in an earlier statement."
+            )
+        with self._hooked() as names:
+            exec(self._program, names, self._shell.user_ns if local_names is None else local_names)
+        return self._example
+
+    async def run_async(self) -> Example:
+        __tracebackhide__ = True
+        with self._hooked() as names:
+            await eval(self._program, names, self._shell.user_ns)
+        return self._example
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[dict[str, Any]]:
+        names = self._shell.user_global_ns
+        names[_HOOK] = self._example.note
+        try:
+            yield names
+        finally:
+            del names[_HOOK]
+        if not self._example.calls:
+            raise OptionError(
+                "The loop that ends the cell made no call. Check that its data is not empty."
+            )
 
 
 def _register(shell: Any, source: str) -> str:
@@ -91,7 +122,7 @@ def _register(shell: Any, source: str) -> str:
 
 def _final_calls(body: list[ast.stmt]) -> list[Any]:
     """The statements at the end that call one callee, also inside a `with` or a `for`."""
-    if body and isinstance(body[-1], ast.With | ast.For):
+    if body and isinstance(body[-1], ast.With | ast.For | ast.AsyncWith | ast.AsyncFor):
         return _final_calls(body[-1].body)
     found: list[Any] = []
     for statement in reversed(body):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from IPython.core.magic import (
@@ -19,6 +20,7 @@ from traitlets import Bool, Enum, Float, Int, List, Unicode
 from nbtrt.core.errors import NbtrtError
 from nbtrt.core.flags import CONVERT_FLAGS, Flag
 from nbtrt.core.settings import CHOICES, Settings
+from nbtrt.magics import syntax
 from nbtrt.magics.arguments import parse, usage
 from nbtrt.magics.outputs import Outputs
 
@@ -46,6 +48,16 @@ def _magic(method: Method) -> Method:
         f"{inspect.cleandoc(method.__doc__ or '')}\n\nFlags:\n{usage(FLAGS[method.__name__])}"
     )
     return no_var_expand(needs_local_scope(method))
+
+
+@contextlib.contextmanager
+def _without_our_frames() -> Iterator[None]:
+    """They would keep a failed conversion's engines alive in sys.last_traceback."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except NbtrtError as error:
+        raise error.with_traceback(None) from None
 
 
 @magics_class
@@ -88,26 +100,36 @@ class TRTMagics(Magics):
 
     def _run(
         self, name: str, line: str, cell: str | None, local_names: dict[str, Any] | None
-    ) -> None:
+    ) -> Any:
         __tracebackhide__ = True
-        shell: Any = self.shell
-        # IPython passes a cell magic the module's names; a line magic may be in a function.
-        local_names = local_names if cell is None else None
-        try:
-            arguments = parse(line, FLAGS[name], {**shell.user_ns, **(local_names or {})})
-            if arguments.wants_help:
-                print(getattr(self, name).__doc__)
-                return
-            from nbtrt.magics.actions import Actions
+        with _without_our_frames():
+            # IPython passes a cell magic the module's names; a line magic may be in a function.
+            actions = self._actions(name, line, local_names if cell is None else None)
+            result = actions and getattr(actions, name)(cell)
+        return result if cell is None and syntax.result_is_used() else None
 
-            getattr(Actions(self, arguments, local_names), name)(cell)
-        except NbtrtError as error:
-            # The frames would keep a failed conversion's engines alive in sys.last_traceback.
-            raise error.with_traceback(None) from None
+    async def run_async(self, name: str, line: str, cell: str) -> None:
+        """What `syntax.await_cells` puts in place of a cell magic whose body awaits."""
+        __tracebackhide__ = True
+        with _without_our_frames():
+            if actions := self._actions(name, line, None):
+                await actions.await_body(cell)
+                getattr(actions, name)(cell)
+
+    def _actions(self, name: str, line: str, local_names: dict[str, Any] | None) -> Any:
+        """None if the line only asks for help."""
+        shell: Any = self.shell
+        arguments = parse(line, FLAGS[name], {**shell.user_ns, **(local_names or {})})
+        if arguments.wants_help:
+            print(getattr(self, name).__doc__)
+            return None
+        from nbtrt.magics.actions import Actions
+
+        return Actions(self, arguments, local_names)
 
     @line_cell_magic
     @_magic
-    def trtconvert(self, line: str, cell: str | None = None, local_ns: Any = None) -> None:
+    def trtconvert(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Convert a model to TensorRT, bind the checked result, and show the dashboard.
 
             %%trtconvert --shape x 1:8:32,3,224,224 --precision fp16
@@ -121,11 +143,11 @@ class TRTMagics(Magics):
         cell ends in several calls, the ranges are learnt from them. Write a variable as $name.
         """
         __tracebackhide__ = True
-        self._run("trtconvert", line, cell, local_ns)
+        return self._run("trtconvert", line, cell, local_ns)
 
     @line_cell_magic
     @_magic
-    def trtcoverage(self, line: str, cell: str | None = None, local_ns: Any = None) -> None:
+    def trtcoverage(self, line: str, cell: str | None = None, local_ns: Any = None) -> Any:
         """Show which ops TensorRT takes, and why not the rest. Nothing is bound.
 
         %trtcoverage [flags] model(x)
@@ -133,7 +155,7 @@ class TRTMagics(Magics):
         %trtcoverage model_trt
         """
         __tracebackhide__ = True
-        self._run("trtcoverage", line, cell, local_ns)
+        return self._run("trtcoverage", line, cell, local_ns)
 
     @line_magic
     @_magic
@@ -149,9 +171,9 @@ class TRTMagics(Magics):
 
     @line_magic
     @_magic
-    def trtbench(self, line: str, local_ns: Any = None) -> None:
+    def trtbench(self, line: str, local_ns: Any = None) -> Any:
         """Plot latency against torch: %trtbench model_trt [other_trt ...]"""
-        self._run("trtbench", line, None, local_ns)
+        return self._run("trtbench", line, None, local_ns)
 
     @line_magic
     @_magic

@@ -191,3 +191,24 @@ def test_loading_imports_nothing_heavy():
         shell.run_cell("%trtconvert net(torch.ones(1, 2))").raise_error()
     """
     assert python(code).startswith("[]\nnet_trt = Linear: 100% of ops")
+
+
+def test_the_body_may_await(shell):
+    shell.run("import asyncio\nasync def batch():\n    await asyncio.sleep(0)\n    return x")
+    shell.run("%%trtconvert --name fast\ny = await batch()\nmodel(await batch())")
+    assert shell.names["y"] is shell.names["x"]
+    assert_same(shell.names["fast"], shell.names["model"], shell.names["x"], rtol=1e-2)
+    with pytest.raises(nbtrt.NbtrtError, match="earlier statement"):
+        shell.run("%trtconvert model(await batch())")
+
+
+def test_flags_on_the_second_line(shell):
+    with pytest.raises(nbtrt.NbtrtError, match="begins with --precision"):
+        shell.run("%%trtconvert\n--precision fp16\nmodel(x)")
+
+
+def test_a_line_magic_can_be_assigned_but_leaves_nothing_in_out(shell):
+    assert shell.run("%trtconvert model(x)").result is None
+    shell.run("fast = %trtconvert model(x)\nreport = %trtcoverage model(x)")
+    assert shell.names["fast"] is shell.names["model_trt"]
+    assert shell.names["report"].coverage == 1

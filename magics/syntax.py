@@ -1,0 +1,40 @@
+"""What a magic must know of the Python around it, and IPython does not tell."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import inspect
+import traceback
+
+from IPython.core.inputtransformer2 import TransformerManager
+
+_CALLS = tuple(f"get_ipython().run_cell_magic('{name}'" for name in ("trtconvert", "trtcoverage"))
+# How Python 3.11, and then later versions, display the value of an expression.
+_DISPLAYS = ("PRINT_EXPR", "CALL_INTRINSIC_1")
+
+
+def await_cells(lines: list[str]) -> list[str]:
+    """A magic is a plain call. A body with `await` needs the cell itself to await, on its loop."""
+    if len(lines) != 1 or not lines[0].startswith(_CALLS):
+        return lines
+    try:
+        call = ast.parse(lines[0], mode="eval").body
+        arguments = tuple(map(ast.literal_eval, getattr(call, "args", ())))
+        source = TransformerManager().transform_cell(arguments[2])
+        body = compile(source, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (SyntaxError, ValueError, IndexError):  # the magic reports it, with the cell's lines
+        return lines
+    if not body.co_flags & inspect.CO_COROUTINE:
+        return lines
+    return [f"await get_ipython().magics_manager.registry['TRTMagics'].run_async{arguments!r}\n"]
+
+
+def result_is_used() -> bool:
+    """False for a line magic by itself, whose result `Out` would show again and keep alive."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next((f.f_back for f in frames if f.f_code.co_name == "run_line_magic"), None)
+    if caller is None:
+        return True
+    following = (i for i in dis.get_instructions(caller.f_code) if i.offset > caller.f_lasti)
+    return next(following).opname not in _DISPLAYS
