@@ -13,7 +13,7 @@ import torch
 from nbtrt.backend.builder import Builder, BuildFailure, is_lack_of_memory
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
-from nbtrt.core import log_capture
+from nbtrt.core import interrupts, log_capture
 from nbtrt.core.cache import Cache
 from nbtrt.core.errors import BuildError, ExecutionError
 from nbtrt.core.settings import Settings
@@ -41,6 +41,7 @@ class BuildContext:
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        interrupts.checkpoint()
         self.progress(name)
         with log_capture.collect(self.log):
             yield
@@ -89,6 +90,7 @@ def build_context(
     cache = Cache(settings.cache)
     with (
         _ONE_AT_A_TIME,
+        interrupts.held(),
         _collecting_only_our_garbage(),
         Builder(target, settings, cache, log) as builder,
         torch.inference_mode(False),

@@ -16,6 +16,7 @@ from nbtrt.backend.preflight import Target
 from nbtrt.backend.preview import MissingKernel, PreviewExecutor
 from nbtrt.core.cache import Cache
 from nbtrt.core.errors import FileError
+from nbtrt.core.files import as_path, replacing_files
 from nbtrt.core.settings import Settings
 from nbtrt.ir.engine_spec import EngineSpec, Feed
 
@@ -50,11 +51,14 @@ class Engine:
 
     def write_onnx(self, path: str | os.PathLike[str]) -> None:
         """Write the graph. Over 2 GB, its weights go beside it as `<name>.data`."""
+        place = as_path(path)
         try:
-            self.spec.graph.write(path)
+            with replacing_files(place.parent) as draft:
+                self.spec.graph.write(draft / place.name)
         except OSError as error:
             raise FileError(
-                f"Cannot write {path}: {error.strerror}. Choose another place."
+                f"Cannot write {path}: {error.strerror}. Any earlier file there is untouched. "
+                "Choose another place."
             ) from None
 
     def _loaded(self) -> LoadedPlan:

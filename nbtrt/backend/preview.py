@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from nbtrt.backend.emulation import with_explicit_rounding
+from nbtrt.core import interrupts
 from nbtrt.core.errors import ExecutionError, first_line
 from nbtrt.ir.engine_spec import EngineSpec, Feed, TensorSpec
 from nbtrt.ir.onnx_graph import LOW, OnnxGraph
@@ -34,10 +35,12 @@ def interruptibly(work: Callable[[], Result], cancel: Callable[[], None] = lambd
             outcome.extend((None, error))
 
     thread = threading.Thread(target=run, daemon=True)
-    thread.start()
     try:
-        while thread.is_alive():
-            thread.join(0.1)
+        with interrupts.held():
+            thread.start()
+            while thread.is_alive():
+                interrupts.checkpoint()
+                thread.join(0.1)
     except BaseException:
         cancel()
         raise

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
+from nbtrt.core import interrupts
 from nbtrt.core.errors import BuildError
 
 # A new interpreter: it needs no `__main__` guard, and inherits no CUDA state.
@@ -92,7 +93,7 @@ class Worker:
     def _wait(self, timeout: float | None) -> str:
         started = time.monotonic()
         while timeout is None or time.monotonic() - started < timeout:
-            # In short waits, because on Windows a long one ignores an interrupt.
+            interrupts.checkpoint()
             with contextlib.suppress(queue.Empty):
                 return self._answers.get(timeout=min(0.1, timeout or 0.1))
         raise BuildError(

@@ -21,7 +21,7 @@ from nbtrt.capture.lines import current_line, line_of
 from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
 from nbtrt.capture.shape_rules import area_resize_by_planes, general_shape_rules
 from nbtrt.capture.snapshot import run_model, scratch_copy
-from nbtrt.core import torch_private
+from nbtrt.core import interrupts, torch_private
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import CaptureError, first_line
 from nbtrt.core.structure import TreeSpec, flatten
@@ -40,6 +40,7 @@ class _TagLines(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in ("__get__", "size", "dim"):
             return func(*args, **(kwargs or {}))
+        interrupts.checkpoint()
         self.lines.append(current_line())
         with torch_private.tagging_new_nodes({LINE_KEY: len(self.lines) - 1}):
             resized = area_resize_by_planes(args, kwargs) if func is F.interpolate else None
@@ -111,6 +112,7 @@ def capture(
             torch_private.size_oblivious(),
             general_shape_rules(),
             torch_private.any_tf32_setting(),
+            torch_private.before_each_node(interrupts.checkpoint),
         ):
             program = torch.export.export(
                 flat,
@@ -123,6 +125,7 @@ def capture(
     except (CaptureError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        interrupts.checkpoint()  # torch may have turned it into this error
         raise CaptureError(_explain(error)) from error
     finally:
         torch_private.release_export(trace.shape_env)

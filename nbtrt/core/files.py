@@ -5,19 +5,35 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from nbtrt.core import interrupts
 from nbtrt.core.errors import OptionError
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.parent / f".{path.name[:100]}.{secrets.token_hex(4)}.tmp"
 
 
 @contextlib.contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is written whole."""
-    draft = path.parent / f".{path.name[:100]}.{secrets.token_hex(4)}.tmp"
+    """A file that takes the place of `path` only once it is written whole.
+
+    As with a plain write, a link is followed and an existing file keeps its mode.
+    """
+    path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
+        with path.open("wb") as stream:
+            yield stream
+        return
+    draft = _draft_beside(path)
     try:
         with draft.open("xb") as file:
+            _copy_mode(path, draft)
             yield file
             if durable:
                 file.flush()
@@ -26,6 +42,45 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink(missing_ok=True)
+
+
+def _copy_mode(old: Path, new: Path) -> None:
+    with contextlib.suppress(OSError):  # there is no old file, or the disk has no modes
+        shutil.copymode(old, new)
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """An empty folder, whose files all move into `folder` once the block has ended, or none does.
+
+    The `outdated` files go in the same step.
+    """
+    with tempfile.TemporaryDirectory(".tmp", ".nbtrt-", folder) as name:
+        yield Path(name)
+        drafts = {Path(os.path.realpath(folder / p.name)): p for p in Path(name).iterdir()}
+        with interrupts.held():
+            _swap_in({folder / old: None for old in outdated} | drafts)
+
+
+def _swap_in(drafts: dict[Path, Path | None]) -> None:
+    earlier = []
+    with contextlib.ExitStack() as undo:
+        for path, draft in drafts.items():
+            if draft:
+                _copy_mode(path, draft)
+            if path.is_file():
+                earlier.append(path.rename(_draft_beside(path)))
+                undo.callback(earlier[-1].replace, path)
+            if draft:
+                # In two steps, since a link may lead to another disk.
+                beside = _draft_beside(path)
+                undo.callback(beside.unlink, missing_ok=True)
+                shutil.move(draft, beside)
+                beside.rename(path)
+                undo.callback(path.unlink)
+        undo.pop_all()
+    for path in earlier:
+        path.unlink()
 
 
 def as_path(path: object) -> Path:

@@ -180,6 +180,17 @@ def any_tf32_setting() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(torch.backends.cudnn, "set_flags", switch_cudnn)
 
 
+def before_each_node(notify: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+    """Call `notify` all through torch's passes over a graph, which can take many seconds."""
+    run_node = torch.fx.Interpreter.run_node
+
+    def notifying(interpreter: Any, node: Any) -> Any:
+        notify()
+        return run_node(interpreter, node)
+
+    return mock.patch.object(torch.fx.Interpreter, "run_node", notifying)
+
+
 def functionalised(program: Any) -> Any:
     # The second trace would check the first one's guards, which torch 2.9 cannot spell for *args.
     getattr(program, "_guards_code", []).clear()

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
+from nbtrt.core import interrupts
 from nbtrt.ir.graph import Graph, Op, RunDevice, Value, transform, walk
 from nbtrt.shapes.sizes import Size, evaluate
 
@@ -46,6 +47,7 @@ def named_results(op: Op, results: Sequence[Any]) -> Values:
 
 def run_op(op: Op, values: Values, sizes: dict[str, Any], device: torch.device) -> None:
     """Run one op, adding its results to `values` and the sizes that it reveals to `sizes`."""
+    interrupts.checkpoint()
     results = call_op(op, values, sizes, device)
     if op.results and len(results) != len(op.outputs):
         raise ValueError(f"{op.target} gives {len(results)} results, not {len(op.outputs)}")

@@ -13,6 +13,7 @@ import onnx
 import torch
 from onnx import TensorProto
 
+from nbtrt.core import interrupts
 from nbtrt.core.errors import FileError
 
 ONNX_TYPES = {
@@ -191,6 +192,7 @@ class OnnxGraph:
         digest = hashlib.sha256(self.proto.SerializeToString(deterministic=True))
         for tensor in self.weights.values():
             if id(tensor) not in known:
+                interrupts.checkpoint()
                 known[id(tensor)] = tensor, hashlib.sha256(raw_bytes(tensor)).digest()
             digest.update(known[id(tensor)][1])
         return digest.hexdigest()
@@ -210,7 +212,8 @@ class WeightFile:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 offset = file.tell()
                 data = raw_bytes(tensor)
-                for start in range(0, len(data), 2**26):  # in pieces, to stay interruptible
+                for start in range(0, len(data), 2**26):
+                    interrupts.checkpoint()
                     file.write(data[start : start + 2**26])
             self._offsets[id(tensor)] = offset, tensor
         return self._offsets[id(tensor)][0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nbtrt.shapes.ranges import Range
@@ -13,6 +14,13 @@ from nbtrt.shapes.spec import AxisSpec, format_spec
 def explain_mismatch(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
     """The fault, and its cure."""
     return _wrong_rank(space, shapes) or _unequal(space, shapes) or _out_of_range(space, shapes)
+
+
+def shape_flags(profiles: Sequence[Mapping[str, str]]) -> str:
+    return " --profile ".join(
+        " ".join(f"--shape {shlex.quote(owner)} {spec}" for owner, spec in profile.items())
+        for profile in profiles
+    )
 
 
 def _wrong_rank(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
@@ -54,7 +62,8 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
     nearest = min(numbers, key=lambda number: len(outside(number)))
     name, axis = outside(nearest)[0]
     allowed = " or ".join(dict.fromkeys(span(n, (name, axis)).in_words() for n in numbers))
-    widened = {
+    widened = space.as_text()
+    widened[nearest] = {
         owner: format_spec(
             tuple(
                 _widened(entry, span(nearest, (owner, index)), shapes[owner][index])
@@ -63,7 +72,7 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
         )
         for owner, spec in space.specs()[nearest].items()
     }
-    flags = " ".join(f"--shape {shlex.quote(owner)} {spec}" for owner, spec in widened.items())
+    in_python = widened if len(widened) > 1 else widened[0]
     own = span(nearest, (name, axis))
     several = " No one profile takes all of this call's sizes." if len(numbers) > 1 else ""
     return (
@@ -71,7 +80,7 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
         f"allows {allowed}.{several}",
         "Pad the input to such a size."
         if (shapes[name][axis] - own.min) % own.step
-        else f"To allow it, convert with {flags} (in Python, shapes={widened}).",
+        else f"To allow it, convert with {shape_flags(widened)} (in Python, shapes={in_python}).",
     )
 
 

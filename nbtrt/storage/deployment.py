@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
+import re
 import shlex
 import warnings
 from pathlib import Path
@@ -11,12 +13,14 @@ from typing import Any
 
 from nbtrt.core.calls import dtype_name
 from nbtrt.core.errors import FileError
-from nbtrt.core.files import as_path, replacing
+from nbtrt.core.files import as_path, replacing_files
 from nbtrt.core.settings import Settings
 from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
 from nbtrt.runtime.compiled import CompiledModel
 
 _CORNERS = ("min", "opt", "max")
+_DESCRIPTION = "model.json"
+_EXPORTED = re.compile(r"(model|engine\d+)\.(plan|onnx|onnx\.data)|model\.json|trtexec\.sh")
 
 
 def write(converted: CompiledModel, folder: str | os.PathLike[str]) -> Path:
@@ -30,7 +34,7 @@ def write(converted: CompiledModel, folder: str | os.PathLike[str]) -> Path:
     engines = [
         _describe(s, e.spec, converted.settings) for s, e in zip(stems, body.engines, strict=True)
     ]
-    description = {
+    description: dict[str, Any] = {
         "model": converted.report.model,
         "precision": converted.report.precision,
         "built_for": converted.target.stamp(),
@@ -40,20 +44,23 @@ def write(converted: CompiledModel, folder: str | os.PathLike[str]) -> Path:
     }
     commands = "".join(f"{engine['trtexec']}\n" for engine in engines)
     files = {f"{stem}.plan": engine.plan for stem, engine in zip(stems, body.engines, strict=True)}
-    files |= {
-        "model.json": json.dumps(description, indent=2).encode(),
-        "trtexec.sh": commands.encode(),
-    }
+    files["trtexec.sh"] = commands.encode()
     try:
         path.mkdir(parents=True, exist_ok=True)
-        for stem, engine in zip(stems, body.engines, strict=True):
-            engine.write_onnx(path / f"{stem}.onnx")
-        for name, data in files.items():
-            with replacing(path / name) as file:
-                file.write(data)
+        earlier = _earlier_export(path)
+        untouched = [n for n, digest in earlier.items() if digest in (None, _sha256(path / n))]
+        with replacing_files(path, outdated=untouched) as draft:
+            for stem, engine in zip(stems, body.engines, strict=True):
+                engine.spec.graph.write(draft / f"{stem}.onnx")
+            for name, data in files.items():
+                (draft / name).write_bytes(data)
+            description["sha256"] = {p.name: _sha256(p) for p in sorted(draft.iterdir())}
+            (draft / _DESCRIPTION).write_text(json.dumps(description, indent=2))
+            _refuse_to_overwrite(path, {p.name for p in draft.iterdir()} - earlier.keys())
     except OSError as error:
         raise FileError(
-            f"Cannot write into {path}: {error.strerror}. Choose another folder."
+            f"Cannot write into {path}: {error.strerror}. What it held is untouched. Choose a "
+            "writable folder with enough space."
         ) from None
     if not is_complete:
         warnings.warn(
@@ -62,6 +69,41 @@ def write(converted: CompiledModel, folder: str | os.PathLike[str]) -> Path:
             stacklevel=3,
         )
     return path
+
+
+def _earlier_export(folder: Path) -> dict[str, str | None]:
+    """The files that an export wrote there, each with its checksum if that was recorded."""
+    try:
+        described = json.loads((folder / _DESCRIPTION).read_bytes())
+        onnx = [engine["onnx"] for engine in described["engines"]]
+        plans = [engine["plan"] for engine in described["engines"]]
+        names = [*onnx, *(f"{name}.data" for name in onnx), *plans, "trtexec.sh", _DESCRIPTION]
+        digests = described.get("sha256", {})
+        return {
+            name: digests.get(name)
+            for name in names
+            if _EXPORTED.fullmatch(name)
+            and (name in digests or name == _DESCRIPTION or not digests)
+            and (folder / name).is_file()
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # it is not an export's
+        return {}
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(2**24):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _refuse_to_overwrite(folder: Path, names: set[str]) -> None:
+    if taken := sorted(name for name in names if (folder / name).exists()):
+        raise FileError(
+            f"{folder} holds {', '.join(taken)}, which no export wrote, so nothing was changed. "
+            "Move that away, or export into another folder."
+        )
 
 
 def _port(port: TensorSpec) -> dict[str, Any]:

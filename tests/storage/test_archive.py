@@ -3,6 +3,7 @@ import copy
 import dataclasses
 import hashlib
 import io
+import itertools
 import json
 import pickle
 import shlex
@@ -263,3 +264,41 @@ def test_export(tmp_path):
     assert "--noTF32" in (folder / "trtexec.sh").read_text()
     with pytest.warns(UserWarning, match="runs in torch"):
         nbtrt.convert(MODEL, X).export(tmp_path / "split")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.filterwarnings("ignore:Part of")
+def test_an_export_replaces_the_last_one_and_nothing_else(tmp_path):
+    nbtrt.convert(MODEL, X).export(tmp_path)
+    (tmp_path / "notes.plan").write_text("mine")
+    (tmp_path / "engine1.onnx").write_text("edited")
+    nbtrt.convert(Sandwich(), X).export(tmp_path)
+    ours = {"model.json", "model.onnx", "model.plan", "trtexec.sh"}
+    assert contents(tmp_path).keys() == ours | {"notes.plan", "engine1.onnx"}
+
+
+def test_an_export_does_not_overwrite_the_users_file(tmp_path):
+    (tmp_path / "model.onnx").write_text("mine")
+    with pytest.raises(nbtrt.NbtrtError, match=r"model\.onnx, which no export wrote"):
+        nbtrt.convert(Sandwich(), X).export(tmp_path)
+    assert contents(tmp_path) == {"model.onnx": b"mine"}
+
+
+@pytest.mark.filterwarnings("ignore:Part of")
+@pytest.mark.parametrize("failing", [1, 4, 7, 10])
+def test_an_export_that_fails_among_its_renames_is_undone(tmp_path, monkeypatch, failing):
+    nbtrt.convert(MODEL, X).export(tmp_path)
+    before, fast, count = contents(tmp_path), nbtrt.convert(Sandwich(), X), itertools.count(1)
+
+    def rename(path, target):
+        if next(count) == failing:
+            raise PermissionError(13, "Permission denied")
+        return path.replace(target)
+
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(nbtrt.NbtrtError, match="untouched"):
+        fast.export(tmp_path)
+    assert contents(tmp_path) == before
