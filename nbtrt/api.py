@@ -12,6 +12,7 @@ from torch import nn
 
 from nbtrt.backend.build_context import Progress
 from nbtrt.capture.snapshot import nesting_encoders, snapshot
+from nbtrt.core import interrupts
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.errors import OptionError
 from nbtrt.core.report import Report
@@ -107,7 +108,7 @@ def prepare(
     options = dict(options)
     shapes, calibration = options.pop("shapes", None), options.pop("calibration", None)
     settings = settings_from(options)
-    with torch.inference_mode(False):
+    with interrupts.held(), torch.inference_mode(False):
         if isinstance(module, str | os.PathLike):
             source: ModelSource = open_onnx(module, *calls[0], shapes)
         else:
@@ -146,7 +147,7 @@ def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> ModelSour
     distinct = {id(call): call for call in calls}  # a loop's calls of one shape share an entry
     copies = {key: private_call(Call.of(signature, *call)) for key, call in distinct.items()}
     copies = {key: same_form(copies[id(calls[0])], call) for key, call in copies.items()}
-    source = ModuleSource(snapshot(module), [copies[id(call)] for call in calls])
+    source = ModuleSource(snapshot(module), [copies[id(call)] for call in calls], original=module)
     inputs = list(source.example.tensors.values())
     if nesting_encoders(module) and (
         len(inputs) > 1 or not all(x.is_floating_point() for x in inputs)

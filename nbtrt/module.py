@@ -23,9 +23,11 @@ from nbtrt.core.settings import Settings, settings_from
 from nbtrt.pipeline.conversion import check_shapes, run_conversion
 from nbtrt.pipeline.examples import calibration_calls
 from nbtrt.pipeline.source import ModelSource
+from nbtrt.runtime.attributes import Attributes
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.dispatcher import Dispatcher
 from nbtrt.runtime.moving import moved_to
+from nbtrt.runtime.original import OriginalInTorch
 from nbtrt.storage import archive, deployment
 
 _STATE_KEY = "archive"
@@ -51,14 +53,19 @@ class TRTModule(nn.Module):
         if not isinstance(converted, CompiledModel):
             raise OptionError("TRTModule() takes no argument. Use nbtrt.convert or nbtrt.load.")
 
-        dispatcher = Dispatcher([converted])
+        dispatcher = Dispatcher([converted], OriginalInTorch(converted))
+        attributes = Attributes(converted)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
+            if attributes.lent:
+                attributes.check()
             return dispatcher.run(args, kwargs)
 
         # Libraries read forward's signature to decide what to pass.
         forward.__signature__ = converted.guard.signature  # type: ignore[attr-defined]
-        vars(self).update(_converted=converted, forward=forward, _is_closed=False)
+        vars(self).update(
+            _converted=converted, _attributes=attributes, forward=forward, _is_closed=False
+        )
         _alive.add(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,10 +89,16 @@ class TRTModule(nn.Module):
         return conversion_of(self).target.device
 
     def __getattr__(self, name: str) -> Any:
-        converted = vars(self).get("_converted")
-        if converted is not None and name in converted.attributes:
-            return converted.attributes[name]
+        attributes = vars(self).get("_attributes")
+        if attributes is not None and name in attributes:
+            return attributes.get(name)
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        attributes = vars(self).get("_attributes")
+        is_ours = name in vars(self) or hasattr(type(self), name)
+        if is_ours or attributes is None or not attributes.set(name, value):
+            super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         if self._converted is None:
@@ -148,7 +161,8 @@ class TRTModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
         # Plans and weights never change, so the copy shares them; executors and state are its own.
-        return type(self)(self._converted and self._converted.clone(Engine.clone))
+        converted = self._converted
+        return type(self)(converted and converted.clone(Engine.clone, converted.body.device))
 
     def __reduce__(self) -> Any:
         return type(self), (), self.state_dict()
@@ -187,7 +201,7 @@ class TRTModule(nn.Module):
         """Free the engines now. The module cannot be called afterwards."""
         converted = self._converted
         vars(self).pop("forward", None)
-        vars(self).update(_converted=None, _is_closed=True)
+        vars(self).update(_converted=None, _attributes=None, _is_closed=True)
         _alive.discard(self)
         for engine in converted.body.engines if converted else ():
             engine.close()

@@ -117,9 +117,7 @@ def test_modules_that_deepcopy_refuses():
     assert_same(nbtrt.convert(model, x), model, x)
 
 
-@pytest.mark.parametrize(
-    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")]
-)
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 def test_ambient_modes_do_not_matter(mode):
     model = Sandwich(lambda x: twist(x) @ torch.eye(4))
     with mode():

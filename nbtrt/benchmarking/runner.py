@@ -16,15 +16,20 @@ from nbtrt.backend.engine import Engine
 from nbtrt.benchmarking.segment_times import layer_times, segment_times
 from nbtrt.benchmarking.stopwatch import interleaved
 from nbtrt.benchmarking.timings import Measurement, Series, Sweep, Timings
+from nbtrt.capture.running import autocasting
+from nbtrt.capture.sandbox import sandbox
+from nbtrt.capture.screening import Refused
 from nbtrt.capture.snapshot import scratch_copy
 from nbtrt.core import log_capture
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import InputError, OptionError, did_you_mean, first_line
+from nbtrt.core.formatting import format_shapes
 from nbtrt.module import TRTModule, conversion_of
 from nbtrt.precision.census import NAMES
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point, corner
+from nbtrt.shapes.space import Shapes
 
 _SWEEP_POINTS = 5
 _MAIN_ROUNDS = 10  # the least that gives the interval any meaning
@@ -105,10 +110,26 @@ class _Bench:
             raise OptionError("A loaded module holds no example. Pass one as args= (--args $x).")
         else:
             shapes = guard.space.shapes_at(corner(guard.space.profiles[0], "opt"))
-            call = samples.resized(source.example, shapes).moved(self.device)
-        for converted in self.converted.values():
-            converted.guard.check(call.args, call.kwargs)
+            resized = self._resized(source.example.moved(self.device), shapes)
+            call = resized or source.example.moved(self.device)
+        with autocasting(call):
+            for converted in self.converted.values():
+                converted.guard.check(call.args, call.kwargs)
         return call
+
+    def _resized(self, call: Call, shapes: Shapes) -> Call | None:
+        """None, with a note, if no input of those shapes that the model takes can be derived."""
+        model = self.first.clone()
+        for resized in (samples.resized(call, shapes), *samples.refitted(call, shapes)):
+            try:
+                with sandbox(model, model.body.python) as box, log_capture.collect([]):
+                    box.run(resized)
+            except (Exception, Refused) as error:  # the model's own Python may raise anything
+                why = first_line(error)
+            else:
+                return resized
+        self.notes.append(f"{format_shapes(shapes)} is left out: {why}")
+        return None
 
     def axes_named(self, axes: Any) -> list[str]:
         space = self.first.guard.space
@@ -151,7 +172,7 @@ class _Bench:
             tf32 = " with TF32" if on_gpu and converted.settings.tf32 else ""
             own = converted.report.precision
             # A clone, so that state stays put and RTX finishes tuning each shape in the warm-up.
-            clone = converted.clone(Engine.specialised)
+            clone = converted.clone(Engine.specialised, converted.body.device)
             self._add(
                 Series(name, converted.target.executor, own + tf32 * (own == "fp32"), True), clone
             )
@@ -208,9 +229,11 @@ class _Bench:
                         "seconds=."
                     )
                     break
-                measured[size] = self._measure(
-                    samples.resized(call, space.shapes_at(point)), 0.6 * seconds / count
-                )
+                deadline -= time.perf_counter()  # the budget is for timing
+                resized = self._resized(call, space.shapes_at(point))
+                deadline += time.perf_counter()
+                if resized:
+                    measured[size] = self._measure(resized, 0.6 * seconds / count)
             sweeps.append(
                 Sweep(space.describe(axis), tuple(p[axis] for p in space.profiles), measured)
             )
@@ -235,7 +258,8 @@ class _Bench:
 def _takes(model: Callable[..., Any], call: Call) -> bool:
     try:
         if isinstance(model, CompiledModel):
-            model.guard.check(call.args, call.kwargs)
+            with autocasting(call):
+                model.guard.check(call.args, call.kwargs)
     except InputError:
         return False
     return True

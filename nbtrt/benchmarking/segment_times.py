@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from nbtrt.benchmarking.stopwatch import Stopwatch
+from nbtrt.capture.running import autocasting
+from nbtrt.capture.snapshot import with_own_objects
 from nbtrt.core.calls import Call
 from nbtrt.ir.graph import Op
 from nbtrt.ir.provenance import ops_named_in
@@ -49,11 +51,12 @@ def segment_times(converted: CompiledModel, call: Call, device: torch.device) ->
         return watch.lap(labels.get(getattr(step, "engine", step)))
 
     for _ in range(_RUNS):
-        with watch.lap("all"):
-            converted.run(call.args, call.kwargs, lap)
+        fresh = with_own_objects(call)
+        with autocasting(call), watch.lap("all"):
+            converted.run(fresh.args, fresh.kwargs, lap)
         runs.append(watch.read())
     times = {label: statistics.median(run[label] for run in runs) for label in labels.values()}
-    if not converted.body.steps:
+    if converted.body.python is not None:
         rest = [run["all"] - sum(run[label] for label in times) for run in runs]
         times["torch: the Python around them"] = statistics.median(rest)
     return times
@@ -83,5 +86,7 @@ def layer_times(converted: CompiledModel, call: Call) -> dict[str, float]:
                     totals[name] += ms / max(len(inside), 1)
         yield
 
-    converted.run(call.args, call.kwargs, profile)
+    fresh = with_own_objects(call)
+    with autocasting(call):
+        converted.run(fresh.args, fresh.kwargs, profile)
     return dict(totals)

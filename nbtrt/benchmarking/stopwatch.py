@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from nbtrt.capture.running import autocasting
+from nbtrt.capture.snapshot import with_own_objects
 from nbtrt.core.calls import Call
 
 WARM_UP = 2
@@ -66,8 +68,9 @@ def interleaved(
             break
         turn = number % len(names)
         for name in names[turn:] + names[:turn]:
-            with watch.lap(name):
-                models[name](*calls[name].args, **calls[name].kwargs)
+            fresh = with_own_objects(calls[name])  # the model may extend a cache in it
+            with autocasting(fresh), watch.lap(name):
+                models[name](*fresh.args, **fresh.kwargs)
             elapsed = watch.read()[name]
             times[name] += [elapsed] if number >= 0 else []
     return {name: tuple(values) for name, values in times.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections import deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,16 +19,21 @@ from nbtrt.capture.folding import fold_constants
 from nbtrt.capture.in_place import functional
 from nbtrt.capture.lines import current_line, line_of
 from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
+from nbtrt.capture.running import reference_mode, run_model
+from nbtrt.capture.sandbox import ArgumentWatch, sandbox
 from nbtrt.capture.shape_rules import area_resize_by_planes, general_shape_rules
-from nbtrt.capture.snapshot import run_model, scratch_copy
+from nbtrt.capture.snapshot import scratch_copy, with_own_objects
 from nbtrt.core import interrupts, torch_private
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import CaptureError, first_line
-from nbtrt.core.structure import TreeSpec, flatten
+from nbtrt.core.structure import TreeSpec, flatten, nodes_of
 from nbtrt.ir.graph import Graph, Line, OpOrigin
+from nbtrt.objects.holders import built_in_base
+from nbtrt.objects.state import Change
+from nbtrt.objects.walk import walk
 from nbtrt.shapes.space import ShapeSpace
 
-_MAY_HIDE_TENSORS = (types.FunctionType, types.GeneratorType, functools.partial, set, deque)
+_REFILLABLE = (object, dict, OrderedDict, defaultdict, list, types.SimpleNamespace)
 
 
 @dataclass(eq=False)
@@ -36,15 +41,28 @@ class _TagLines(TorchFunctionMode):
     """torch.export keeps only frames named `forward`, which loses helpers and lambdas."""
 
     lines: list[Line] = field(default_factory=list)
+    is_in_op: bool = False  # as against in the model's own Python
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("__get__", "size", "dim"):
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "size", "dim", "is_same_size", "__iter__"):
             return func(*args, **(kwargs or {}))
         interrupts.checkpoint()
         self.lines.append(current_line())
-        with torch_private.tagging_new_nodes({LINE_KEY: len(self.lines) - 1}):
-            resized = area_resize_by_planes(args, kwargs) if func is F.interpolate else None
-            return recurrent.substitute(func, args, kwargs or {}) if resized is None else resized
+        was_in_op, self.is_in_op = self.is_in_op, not _fixes_a_count(name)
+        try:
+            with torch_private.tagging_new_nodes({LINE_KEY: len(self.lines) - 1}):
+                resized = area_resize_by_planes(args, kwargs) if func is F.interpolate else None
+                return (
+                    recurrent.substitute(func, args, kwargs or {}) if resized is None else resized
+                )
+        finally:
+            self.is_in_op = was_in_op
+
+
+def _fixes_a_count(name: str) -> bool:
+    """The Python goes on with a list of pieces, so a guard on their number is a branch."""
+    return name in ("split", "chunk", "unbind", "tensor_split")
 
 
 class _Flat(nn.Module):
@@ -69,16 +87,25 @@ def _run_traced(
             if isinstance(axis, str):
                 trace.symbols[torch_private.symbol_name(size)] = axis
                 torch_private.assume(sizes.setdefault(axis, size) == size)
+    tagging = _TagLines(trace.lines)
     if tensors:
         trace.shape_env = torch_private.shape_env_of(tensors[0])
         torch_private.watch_guards(
-            trace.shape_env, lambda test: trace.guards.append((test, current_line()))
+            trace.shape_env,
+            lambda test: trace.guards.append((test, current_line(), not tagging.is_in_op)),
         )
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    with _TagLines(trace.lines):
-        result = run_model(model, call.with_tensors(tensors))
-    trace.leaves, trace.layout = flatten(result)
-    if hidden := next((x for x in trace.leaves if isinstance(x, _MAY_HIDE_TENSORS)), None):
+    traced = call.with_tensors(tensors)
+    given, arguments = nodes_of(*traced.arguments.values()), ArgumentWatch(traced)
+    with tagging:
+        result = run_model(model, traced)
+    if changes := arguments.changes():
+        opened = [_owner_among(given, change) for change in changes]
+        trace.leaves, trace.layout = flatten(arguments.with_changed(result), given, opened)
+    else:
+        trace.leaves, trace.layout = flatten(result)
+    arguments.restore_outside()
+    if (hidden := next(filter(_hides_tensors, trace.leaves), None)) is not None:
         raise CaptureError(f"forward returns a {type(hidden).__name__}")
     # torch.export misses `self.buffer = ...` in a submodule.
     replaced = {
@@ -88,6 +115,27 @@ def _run_traced(
     }
     trace.replaced_buffers = list(replaced)
     return [*filter(Trace.is_traced, trace.leaves), *replaced.values()]
+
+
+def _hides_tensors(leaf: Any) -> bool:
+    """Whether a result that is not taken apart could hold one of the trace's own values."""
+    if Trace.is_traced(leaf):
+        return False
+    held = (x for visit in walk(leaf, outside=False) for _, x in visit.children())
+    is_traced = (Trace.is_traced(x) and not torch_private.is_real(x) for x in held)
+    return isinstance(leaf, types.GeneratorType) or any(is_traced)
+
+
+def _owner_among(given: list[Any], change: Change) -> Any:
+    """The container or object of the call's that a converted module must fill again."""
+    visit: Any = change.visit
+    while not any(visit.holder.owner is node for node in given):
+        visit = visit.parent
+    owner = visit.holder.owner
+    kind: Any = type(owner)
+    if callable(owner) or built_in_base(kind) not in _REFILLABLE:
+        raise CaptureError(f"forward changes {change.path}, which it is given")
+    return owner
 
 
 def capture(
@@ -105,13 +153,15 @@ def capture(
         for axes in space.axes.values()
     )
     tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
-    flat = _Flat(scratch_copy(module), call, space, trace)
+    flat = _Flat(scratch_copy(module), with_own_objects(call), space, trace)
     try:
         with (
-            torch.no_grad(),
+            sandbox(flat.model),  # for the globals, in which a hook would leave fake tensors
+            reference_mode(),
             torch_private.size_oblivious(),
             general_shape_rules(),
             torch_private.any_tf32_setting(),
+            torch_private.data_sizes_from_zero(),
             torch_private.before_each_node(interrupts.checkpoint),
         ):
             program = torch.export.export(

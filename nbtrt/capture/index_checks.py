@@ -1,19 +1,22 @@
-"""Checks indices on the host while the model is tried on inputs that may not be valid.
+"""Checks indices and lengths on the host, for the ops whose kernels trust them.
 
-On a GPU an index out of range is a device-side assert, which ruins the kernel's CUDA context.
+On a GPU an index out of range is a device-side assert, which ruins the kernel's CUDA context. In
+torchvision's kernels it is a read out of bounds, on any device.
 """
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from nbtrt.core import torch_private
-
+VETTED_LIBRARIES = ("aten", "prim", "prims", "quantized", "profiler", "torchvision")
 _ALONG_DIM = ("gather", "scatter", "index_select", "index_add", "index_copy", "index_reduce")
+
+
+class IndexOutOfRange(IndexError):
+    """An index lies outside the axis that it indexes."""
 
 
 def _limits(op: Any, args: Any) -> Iterator[tuple[Any, int, int]]:
@@ -34,17 +37,24 @@ def _limits(op: Any, args: Any) -> Iterator[tuple[Any, int, int]]:
         yield args[1], 0, torch.Size(args[2]).numel()
     elif name in ("take", "put"):
         yield args[1], -args[0].numel(), args[0].numel()
+    elif name.startswith("nll_loss") and args[0].dim() > 1:
+        yield args[1][args[1] != args[4]], 0, args[0].shape[1]
+    elif "roi_" in name:  # each box begins with the index of its image
+        yield args[1][:, :1].nan_to_num(-1), 0, len(args[0])
 
 
-class IndexChecks(torch_private.TorchDispatchMode):
-    """Raises on an index out of range, before a GPU kernel could assert on it."""
+def check_values(op: Any, args: Any) -> None:
+    for index, low, size in _limits(op, args) if op.namespace in ("aten", "torchvision") else ():
+        if index.numel() and not low <= index.min().item() <= index.max().item() < size:
+            raise IndexOutOfRange(f"an index is out of range for a size of {size}")
+    name = op.overloadpacket.__name__
+    if "embedding_bag" in name and not _are_offsets(args[2], args[1].numel()):
+        raise ValueError("the offsets do not rise from 0 to within the indices")
+    if name == "_pack_padded_sequence" and (args[1] > args[0].shape[int(args[2])]).any():
+        raise ValueError("a length is longer than the sequences")
+    if "roi_" in name and not args[1].isfinite().all():
+        raise ValueError("a box is not finite")
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for index, low, size in _limits(func, args) if func.namespace == "aten" else ():
-            if index.numel() and not low <= int(index.min()) <= int(index.max()) < size:
-                raise IndexError(f"an index is out of range for a size of {size}")
-        return func(*args, **(kwargs or {}))
 
-
-def checking_indices() -> contextlib.AbstractContextManager[Any]:
-    return IndexChecks() if torch.cuda.is_initialized() else contextlib.nullcontext()
+def _are_offsets(offsets: torch.Tensor, count: int) -> bool:
+    return not (offsets[:1].any() or (offsets > count).any() or (offsets.diff() < 0).any())

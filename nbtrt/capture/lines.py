@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import inspect
 import linecache
 import os
-import sysconfig
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import torch
-
-from nbtrt.capture.snapshot import run_model
+from nbtrt.capture.running import run_model
+from nbtrt.core.user_code import TORCH, is_model_code
 from nbtrt.ir.graph import Line
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_LAYERS = os.path.join(_TORCH, "nn", "modules", "")
-_NBTRT = str(Path(__file__).parent.parent) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_LAYERS = os.path.join(TORCH, "nn", "modules", "")
 # The frame that hands control to the user's module; what lies above it is not the model.
 _ENTRY = run_model.__code__
 
@@ -48,19 +41,12 @@ def line_of(error: BaseException) -> Line:
 def _best(innermost_first: Iterable[tuple[str, int]]) -> Line:
     """The innermost frame of the user's; for a model made only of torch's layers, the layer."""
     frames = list(innermost_first)
-    own = (frame for frame in frames if _is_users(frame[0]))
+    own = (frame for frame in frames if is_model_code(frame[0]))
     layers = (f for f in frames if f[0].startswith(_LAYERS) and not f[0].endswith("module.py"))
     found = next(own, None) or next(layers, None)
     if found is None:
         return Line()
     return Line(f"{_display_name(found[0])}:{found[1]}", linecache.getline(*found).strip())
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users(path: str) -> bool:
-    if path.startswith((_TORCH, _NBTRT, "<frozen", "<eval_with_key")) or "/sympy/" in path:
-        return False
-    return not path.startswith(_STANDARD) or "-packages" in path
 
 
 def _display_name(path: str) -> str:

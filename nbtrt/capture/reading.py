@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
 import re
@@ -52,7 +51,7 @@ class Trace:
     """What was noted while the module ran under torch.export."""
 
     lines: list[Line] = field(default_factory=list)
-    guards: list[tuple[Any, Line]] = field(default_factory=list)
+    guards: list[tuple[Any, Line, bool]] = field(default_factory=list)  # see `Condition`
     symbols: dict[str, str] = field(default_factory=dict)  # torch's names to ours
     shape_env: Any = None
     leaves: list[Any] = field(default_factory=list)
@@ -97,8 +96,8 @@ def read_graph(
         if node.op == "call_function":
             reader.read_call(node)
     reader.read_outputs(program)
-    for test, line in trace.guards:
-        reader.add_condition(test, line)
+    for guard in trace.guards:
+        reader.add_condition(*guard)
     return reader.graph
 
 
@@ -173,8 +172,20 @@ class _Reader:
         if symbols_in(args[0]) <= set(self._trace.symbols.values()):
             self.graph.conditions.append(Condition(args[0], self._site_of(node).line))
         else:
-            test = (args[0], f"the model needs {args[0]}")
-            self.graph.ops.append(Op(op_name_at(len(self.graph.ops)), node.target, test, {}, ()))
+            self._assert(args[0], self._site_of(node).line)
+
+    def _assert(self, test: Size, line: Line) -> None:
+        """A guard that only the running program can check."""
+        args = (test, f"{test}" + (f" at {line}" if line.source else ""))
+        name = op_name_at(len(self.graph.ops))
+        self.graph.ops.append(Op(name, aten._assert_scalar.default, args, {}, ()))
+
+    def _guard_squeeze(self, args: Any, line: Line) -> None:
+        """torch takes it, and does not say so, that a size which depends on data is not 1."""
+        shape = self.graph.types[args[0].name].shape
+        for dim in walk(args[1:]) if args[1:] and shape else range(len(shape)):
+            if not symbols_in(shape[dim]) <= set(self._trace.symbols.values()):
+                self._assert(Size("ne", (shape[dim], 1)), line)
 
     def _site_of(self, node: Node) -> OpOrigin:
         is_original = node.name in self._sites and not node.meta.get("from_node")
@@ -192,6 +203,8 @@ class _Reader:
         if named.get("running_mean") and (named.get("training") or named.get("use_input_stats")):
             # A norm's schema does not declare this write, so the traced graph would lose it.
             raise CaptureError(f"{origin.op} updates running statistics at {origin.line}")
+        if target.overloadpacket is aten.squeeze:
+            self._guard_squeeze(args, origin.line)
         name = op_name_at(len(self.graph.ops))
         results = list(walk(node.meta.get("val")))
         read = [
@@ -254,12 +267,15 @@ class _Reader:
                 i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.is_cpu
             )
 
-    def add_condition(self, test: Any, line: Line) -> None:
-        # A guard that is no expression of sizes is a test of strides, which an engine ignores.
-        with contextlib.suppress(NotImplementedError):
+    def add_condition(self, test: Any, line: Line, is_branch: bool) -> None:
+        try:
             size = from_sympy(test, self._sizes)
-            if symbols_in(size) <= set(self._trace.symbols.values()):
-                self.graph.conditions.append(Condition(size, line))
+        except NotImplementedError as error:
+            if is_branch:
+                raise CaptureError(f"{error}, and then tested, at {line}") from None
+            return  # an op's test of strides, which an engine ignores
+        if symbols_in(size) <= set(self._trace.symbols.values()):
+            self.graph.conditions.append(Condition(size, line, is_branch))
 
 
 def _owned(tensor: torch.Tensor, kind: str) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable
 
 from torch import nn
@@ -11,27 +12,26 @@ from nbtrt.core.calls import Call
 from nbtrt.core.structure import TreeSpec
 from nbtrt.ir.graph import Graph
 from nbtrt.ir.selection import Selection
-from nbtrt.shapes.space import Shapes, ShapeSpace
+from nbtrt.shapes.ranges import Point
+from nbtrt.shapes.sizes import evaluate
+from nbtrt.shapes.space import ShapeSpace
 
-_KEPT = 2
+_KEPT = 8
 
 
 class TraceCache:
-    """One trace for each choice of dynamic axes, with the shapes at which it was made."""
+    """A trace serves again for the same dynamic axes, at sizes where all that it assumed holds."""
 
     def __init__(self) -> None:
-        self._traces: dict[Hashable, tuple[tuple[Graph, TreeSpec], Shapes]] = {}
+        self._traces: deque[tuple[Hashable, Graph, TreeSpec]] = deque(maxlen=_KEPT)
 
     def get(
-        self, module: nn.Module, call: Call, space: ShapeSpace, kept: Selection
+        self, module: nn.Module, call: Call, point: Point, space: ShapeSpace, kept: Selection
     ) -> tuple[Graph, TreeSpec]:
         key = (tuple(space.axes.items()), kept)
-        if key not in self._traces:
-            for old in list(self._traces)[: 1 - _KEPT]:
-                del self._traces[old]
-            self._traces[key] = capture(module, call, space, kept), call.shapes
-        return self._traces[key][0]
-
-    def forget_if_of_other_sizes(self, call: Call, space: ShapeSpace, kept: Selection) -> bool:
-        key = (tuple(space.axes.items()), kept)
-        return self._traces[key][1] != call.shapes and bool(self._traces.pop(key))
+        for its_key, graph, layout in self._traces:
+            if its_key == key and all(evaluate(c.test, point) for c in graph.conditions):
+                return graph, layout
+        graph, layout = capture(module, call, space, kept)
+        self._traces.append((key, graph, layout))
+        return graph, layout

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,19 @@ import torch
 
 from nbtrt.core.errors import InputError, OptionError, did_you_mean
 from nbtrt.core.structure import flatten, map_tensors, mappings_in
+from nbtrt.core.torch_private import is_any_autocast_on
 
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+Autocast = tuple[tuple[str, torch.dtype], ...]  # each type of device that has it on, and its dtype
+
+
+def current_autocast() -> Autocast:
+    if not is_any_autocast_on():
+        return ()
+    on = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in on)
 
 
 def signature_of(forward: Callable[..., Any]) -> inspect.Signature:
@@ -47,6 +57,8 @@ class Call:
     signature: inspect.Signature
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    autocast: Autocast = ()  # under which it was made
+    is_derived: bool = False  # made by nbtrt, so its values may break the model's rules
 
     @classmethod
     def of(cls, signature: inspect.Signature, args: Any, kwargs: Any = None) -> Call:
@@ -63,7 +75,7 @@ class Call:
             )
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise OptionError(f"kwargs must be a dict; got {type(kwargs).__name__}.")
-        return cls(signature, tuple(args), dict(kwargs or {}))
+        return cls(signature, tuple(args), dict(kwargs or {}), current_autocast())
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
@@ -90,7 +102,10 @@ class Call:
         """The same call on other tensors, given in the order of `self.tensors`."""
         supply = iter(tensors)
         args, kwargs = map_tensors(lambda _: next(supply), (self.args, self.kwargs))
-        return Call(self.signature, args, kwargs)
+        return replace(self, args=args, kwargs=kwargs)
+
+    def derived(self, tensors: Iterable[torch.Tensor]) -> Call:
+        return replace(self.with_tensors(tensors), is_derived=True)
 
     def copy(self, device: torch.device | None = None) -> Call:
         """A call that the module may change in place."""
@@ -116,7 +131,7 @@ class Call:
         args, kwargs = layout.build(iter(leaves))
         loose = [key for key in kwargs if key not in self.signature.parameters]
         named = {key: value for key, value in kwargs.items() if key not in loose}
-        other = Call(self.signature, args, named | {key: kwargs[key] for key in reversed(loose)})
+        other = replace(self, args=args, kwargs=named | {k: kwargs[k] for k in reversed(loose)})
         for mapping in mappings_in((args, list(kwargs.values()))):
             for key in reversed(list(mapping)):
                 mapping[key] = mapping.pop(key)
@@ -157,32 +172,3 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def describe(tensors: Mapping[str, torch.Tensor]) -> str:
     return ", ".join(f"{name} {dtype_name(x.dtype)}{list(x.shape)}" for name, x in tensors.items())
-
-
-def frozen_copy(value: Any) -> Any:
-    """So that a later change to the user's own array or object is seen as one."""
-    if callable(value) or not (isinstance(value, np.ndarray | set) or hasattr(value, "__dict__")):
-        return value
-    try:
-        copied = copy.deepcopy(value)
-    except Exception:  # it holds a lock or a file, so only its identity can be compared
-        return value
-    return copied if same_value(copied, value) else value
-
-
-def same_value(first: Any, second: Any, depth: int = 0) -> bool:
-    """Equality for frozen arguments: 1, 1.0 and True differ, and NaN equals itself."""
-    if first is second:
-        return True
-    if type(first) is not type(second) or isinstance(first, torch.Tensor):
-        return False
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second)
-    if type(first).__eq__ is object.__eq__ and not callable(first) and depth < 4:
-        ours, theirs = (getattr(x, "__dict__", None) for x in (first, second))
-        if ours and theirs and ours.keys() == theirs.keys():
-            return all(same_value(value, theirs[key], depth + 1) for key, value in ours.items())
-    try:
-        return bool(first == second or (first != first and second != second))
-    except (TypeError, ValueError, RuntimeError):
-        return False

@@ -62,6 +62,10 @@ class ExecutionError(NbtrtError):
     """An engine could not be loaded or run."""
 
 
+class GuardError(InputError, ExecutionError):
+    """A call fits the conversion, but breaks something that its trace assumed."""
+
+
 class FileError(NbtrtError):
     """A file cannot be read or written."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def percent(share: float) -> str:
@@ -25,7 +25,7 @@ def plural(count: float, noun: str) -> str:
     return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
-def format_shapes(shapes: dict[str, tuple[int, ...]]) -> str:
+def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{k} {'×'.join(map(str, v)) or 'scalar'}" for k, v in shapes.items())
 
 

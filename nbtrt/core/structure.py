@@ -7,18 +7,25 @@ Objects are rebuilt without calling their constructors, so a saved layout can ru
 from __future__ import annotations
 
 import enum
+import functools
+import numbers
 import types
-from collections import OrderedDict, UserDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from nbtrt.core import limits
 from nbtrt.core.errors import OptionError
 
-_OPAQUE = (type, types.ModuleType, types.FunctionType, enum.Enum, torch.nn.Module, torch.Tensor)
+_OPAQUE = (
+    *(type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial),
+    *(enum.Enum, torch.nn.Module, torch.Tensor),
+)
+_VALUES = (type(None), numbers.Number, str, bytes, torch.dtype, torch.device)  # with no identity
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,9 @@ class TreeSpec:
     items: tuple[tuple[Any, TreeSpec], ...] = ()
     attributes: tuple[tuple[str, TreeSpec], ...] = ()
     mirrored: tuple[str, ...] = ()  # attributes that are also items, as in Hugging Face outputs
+    # In what a call leaves behind: which of the call's own objects this is, among their `nodes`.
+    given: int | None = None
+    factory: Any = field(default=None, compare=False)  # a defaultdict's
 
     def paths(self, prefix: str = "") -> list[str]:
         if self.kind is None:
@@ -42,36 +52,50 @@ class TreeSpec:
             for path in child.paths(f"{prefix}.{key}" if prefix else str(key))
         ]
 
-    def build(self, leaves: Iterator[Any]) -> Any:
+    def build(self, leaves: Iterator[Any], given: Sequence[Any] | None = None) -> Any:
+        """With `given`, the caller's own objects are filled in place of new ones."""
         kind: Any = self.kind
+        own = None if given is None or self.given is None else given[self.given]
         if kind is None:
-            return next(leaves)
-        if issubclass(kind, tuple | list):
-            made = _sequence(kind, [child.build(leaves) for _, child in self.items])
-        else:
-            made = _mapping_or_object(kind, {k: child.build(leaves) for k, child in self.items})
-        for name, child in self.attributes:
+            leaf = next(leaves)
+            return leaf if own is None else own
+        items = {key: child.build(leaves, given) for key, child in self.items}
+        made = _made(kind, items) if own is None else _refilled(own, items)
+        attributes = {name: child.build(leaves, given) for name, child in self.attributes}
+        attributes |= {name: items[name] for name in self.mirrored}
+        for name in _attributes(own).keys() - attributes.keys() if own is not None else ():
+            object.__delattr__(own, name)
+        for name, value in attributes.items():
             slot = getattr(kind, name, None)
             if isinstance(slot, types.MemberDescriptorType):
-                slot.__set__(made, child.build(leaves))
+                slot.__set__(made, value)
             else:  # past any property
-                vars(made)[name] = child.build(leaves)
-        for name in self.mirrored:
-            vars(made)[name] = dict.__getitem__(made, name)
+                vars(made)[name] = value
+        if self.factory and own is None:
+            made.default_factory = self.factory
         return made
 
-    def collect(self, value: Any, leaves: list[Any]) -> bool:
-        """Append the leaves of `value`; False if it is nested in another way."""
+    def collect(self, value: Any, leaves: list[Any], nodes: list[Any] | None = None) -> bool:
+        """Append the leaves of `value`, and to `nodes` its containers as well.
+
+        False if it is nested in another way.
+        """
+        if nodes is not None:
+            nodes.append(value)
         if self.kind is None:
             leaves.append(value)
             return True
         items = _items(value)
         if len(items) != len(self.items) or (not items and not _same_family(value, self.kind)):
             return False
+        if not items and len(getattr(value, "__dict__", ())) > len(self.attributes) + isinstance(
+            value, UserDict
+        ):
+            return False
         return all(
-            key in items and child.collect(items[key], leaves) for key, child in self.items
+            key in items and child.collect(items[key], leaves, nodes) for key, child in self.items
         ) and all(
-            hasattr(value, name) and child.collect(getattr(value, name), leaves)
+            hasattr(value, name) and child.collect(getattr(value, name), leaves, nodes)
             for name, child in self.attributes
         )
 
@@ -80,27 +104,30 @@ def _same_family(value: Any, kind: type) -> bool:
     return isinstance(value, (tuple, list) if issubclass(kind, tuple | list) else kind)
 
 
-def _sequence(kind: Any, values: list[Any]) -> Any:
-    if issubclass(kind, list):
-        made = list.__new__(kind)
-        list.extend(made, values)
-        return made
+def _made(kind: Any, items: dict[Any, Any]) -> Any:
     if kind.__module__ == "torch.return_types":
-        return kind(values)
-    return tuple.__new__(kind, values)
-
-
-def _mapping_or_object(kind: Any, items: dict[Any, Any]) -> Any:
-    if issubclass(kind, dict):
-        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
-        made = base.__new__(kind)
-        for key, value in items.items():
-            base.__setitem__(made, key, value)
-        return made
-    made = object.__new__(kind)
+        return kind(list(items.values()))
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, items.values())
+    bases: Any = (OrderedDict, dict, list, types.SimpleNamespace, object)
+    made = next(base for base in bases if issubclass(kind, base)).__new__(kind)
     if issubclass(kind, UserDict):
-        vars(made)["data"] = items
-    return made
+        vars(made)["data"] = {}
+    return _refilled(made, items)
+
+
+def _refilled(container: Any, items: dict[Any, Any]) -> Any:
+    """Past whatever a subclass overrides."""
+    if isinstance(container, list):
+        list.__setitem__(container, slice(None), items.values())
+    elif isinstance(container, dict | UserDict):
+        table = container.data if isinstance(container, UserDict) else container
+        base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+        for key in [key for key in base.keys(table) if key not in items]:
+            base.__delitem__(table, key)
+        for key, value in items.items():
+            base.__setitem__(table, key, value)
+    return container
 
 
 def _items(value: Any) -> dict[Any, Any]:
@@ -129,22 +156,31 @@ def _holds_tensor(value: Any, seen: set[int], depth: int = 0) -> bool:
     return any(_holds_tensor(child, seen, depth + 1) for child in inside)
 
 
-def flatten(value: Any) -> tuple[list[Any], TreeSpec]:
-    """Leaves in order, tensors and all else alike, and how they were nested."""
+def flatten(
+    value: Any, given: Sequence[Any] = (), opened: Iterable[Any] = ()
+) -> tuple[list[Any], TreeSpec]:
+    """Leaves in order, tensors and all else alike, and how they were nested.
+
+    The spec marks the objects that are among `given`. Those in `opened` are taken apart even if
+    they hold no tensor.
+    """
+    places = {id(x): i for i, x in enumerate(given) if not isinstance(x, _VALUES)}
     leaves: list[Any] = []
-    return leaves, _visit(value, leaves, 0)
+    return leaves, _visit(value, leaves, places, set(map(id, opened)), 0)
 
 
-def _visit(value: Any, leaves: list[Any], depth: int) -> TreeSpec:
+def _visit(
+    value: Any, leaves: list[Any], given: dict[int, int], opened: set[int], depth: int
+) -> TreeSpec:
     if depth > limits.MAX_NESTING:
         raise OptionError(
             f"An argument or result is nested more than {limits.MAX_NESTING} deep, or contains "
             "itself. Pass and return its tensors in plain lists or dicts."
         )
-    is_container = isinstance(value, tuple | list | dict | UserDict)
+    is_container = isinstance(value, tuple | list | dict | UserDict) or id(value) in opened
     if isinstance(value, _OPAQUE) or not (is_container or _holds_tensor(value, set())):
         leaves.append(value)
-        return LEAF
+        return TreeSpec(given=given[id(value)]) if id(value) in given else LEAF
     items, attributes = _items(value), _attributes(value)
     mirrored = tuple(
         name
@@ -152,15 +188,36 @@ def _visit(value: Any, leaves: list[Any], depth: int) -> TreeSpec:
         if isinstance(value, dict) and name in items and items[name] is held
     )
     own = {name: held for name, held in attributes.items() if name not in mirrored}
+    children = (
+        tuple((key, _visit(child, leaves, given, opened, depth + 1)) for key, child in held.items())
+        for held in (items, own)
+    )
     return TreeSpec(
         tuple if isinstance(value, torch.Size) else type(value),
-        tuple((key, _visit(child, leaves, depth + 1)) for key, child in items.items()),
-        tuple((name, _visit(child, leaves, depth + 1)) for name, child in own.items()),
+        next(children),
+        next(children),
         mirrored,
+        given.get(id(value)),
+        value.default_factory if isinstance(value, defaultdict) else None,
     )
 
 
 LEAF = TreeSpec()
+
+
+class ResultAndArguments(dict[str, Any]):
+    """What a call leaves behind if it changes its arguments: those by name, and its `RESULT`."""
+
+
+RESULT = "return"  # no argument can have this name
+
+
+def nodes_of(*values: Any) -> list[Any]:
+    """Every container and leaf in the values, outermost first."""
+    nodes: list[Any] = []
+    for value in values:
+        flatten(value)[1].collect(value, [], nodes)
+    return nodes
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -180,6 +237,23 @@ def mappings_in(value: Any) -> list[Any]:
 
 def named_leaves(result: Any) -> dict[str, Any]:
     """The leaves of a model's result, by the names that the report gives them."""
+    if isinstance(result, ResultAndArguments):
+        changed = {f"{name} after the call": x for name, x in result.items() if name != RESULT}
+        return named_leaves(result[RESULT]) | named_leaves(changed)
     leaves, layout = flatten(result)
     is_mapping = isinstance(result, dict) or (layout.kind and not isinstance(result, tuple | list))
     return dict(zip(layout.paths("" if is_mapping else "output"), leaves, strict=True))
+
+
+def same_value(first: Any, second: Any) -> bool:
+    """Equality for leaves that are not tensors: 1, 1.0 and True differ, and NaN equals itself."""
+    if first is second:
+        return True
+    if type(first) is not type(second) or isinstance(first, torch.Tensor):
+        return False
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
+    try:
+        return bool(first == second or (first != first and second != second))
+    except (TypeError, ValueError, RuntimeError):
+        return False

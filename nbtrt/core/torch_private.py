@@ -6,6 +6,8 @@ import contextlib
 import functools
 import importlib
 import itertools
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -25,6 +27,7 @@ def _unsupported(problem: object) -> MachineError:
 try:
     from torch import _meta_registrations
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._library.fake_impl import FakeImplCtx
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.fx.experimental import _config as shape_config
     from torch.fx.experimental import proxy_tensor
@@ -114,7 +117,98 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
+    """How often it has been written. torch does not count for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor over the same memory, which no mode or subclass sees being made."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if "_norm" in op.__name__ and (named := named_arguments(op, args, kwargs)).get("training"):
+        return [named.get("running_mean"), named.get("running_var")]  # the schema omits these
+    if not writes_in_place(op):
+        return []
+    written = (p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
+    return list(map(named_arguments(op, args, kwargs).get, written))
+
+
+@functools.lru_cache(maxsize=256)
+def has_native_kernel(op: Any) -> bool:
+    """Whether an op of a library's is written in C++ or CUDA, as against Python."""
+    kernels = (line for line in torch._C._dispatch_dump(op.name()).splitlines() if "::" in line)
+    return any(re.search(r"^(CPU|CUDA|Composite).* at \S+\.(c|cc|cpp|cu|h):", k) for k in kernels)
+
+
+def is_differentiating() -> bool:
+    """Whether autograd, forward-mode AD or a `torch.func` transform is recording ops."""
+    return (
+        torch.is_grad_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_any_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def is_machinery(function: Any) -> bool:
+    """A function of torch.compile's, whose closure holds the compiler's state and no model's."""
+    return f"{os.sep}torch{os.sep}_" in function.__code__.co_filename and not hasattr(
+        function, "_torchdynamo_orig_callable"
+    )
+
+
+class ObservingMode(TorchDispatchMode):
+    """A mode that watches eager code, and lets `torch.cond` and its like through."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class _ReportsDataWrites:
+    """A write through `.data` counts as a version, as any other write does."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @property
+    def data(self: Any) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self: Any, value: torch.Tensor) -> None:
+        torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
+        torch.autograd.graph.increment_version(self)
+
+
+_REPORTING = {
+    kind: type(kind.__name__, (_ReportsDataWrites, kind), {})
+    for kind in (torch.Tensor, torch.nn.Parameter)
+}
+
+
+def report_data_writes(tensor: torch.Tensor) -> None:
+    tensor.__class__ = _REPORTING.get(type(tensor), type(tensor))
 
 
 # --- Symbolic shapes
@@ -178,6 +272,15 @@ def any_tf32_setting() -> contextlib.AbstractContextManager[Any]:
         return (before,)
 
     return mock.patch.object(torch.backends.cudnn, "set_flags", switch_cudnn)
+
+
+def data_sizes_from_zero() -> contextlib.AbstractContextManager[Any]:
+    """An older way to declare a size that depends on data, which NMS uses, starts it at 2."""
+
+    def new_size(context: Any, *, min: int = 0, max: int | None = None) -> Any:
+        return context.new_dynamic_size(min=min, max=max)
+
+    return mock.patch.object(FakeImplCtx, "create_unbacked_symint", new_size, create=True)
 
 
 def before_each_node(notify: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
@@ -255,6 +358,11 @@ class FakeWorld:
     @property
     def guards(self) -> list[Any]:
         return [guard.expr for guard in self._env.guards]
+
+
+def is_real(value: Any) -> bool:
+    """A tensor with data, as against one of a trace's, or a symbolic size."""
+    return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
 
 
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
@@ -341,6 +449,7 @@ class OnnxRecorder:
 # --- nn.Module
 
 
+WEIGHT_TABLES = ("_parameters", "_buffers")
 _TORCHS_OWN = frozenset([*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs"])
 
 
@@ -354,14 +463,8 @@ def forget_compiled_call(module: torch.nn.Module) -> None:
     vars(module).pop("_compiled_call_impl", None)
 
 
-def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The module's own parameters and buffers, as the dicts that attribute access reads."""
-    return module._parameters, module._buffers
-
-
-def clear_forward_hooks(module: torch.nn.Module) -> None:
-    module._forward_hooks.clear()
-    module._forward_pre_hooks.clear()
+def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return module._forward_hooks, module._forward_pre_hooks
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:

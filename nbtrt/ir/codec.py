@@ -11,6 +11,7 @@ import math
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,7 +54,9 @@ def encode(value: Any) -> Any:
     if isinstance(value, _TORCH_CONSTANTS):
         return {"torch": str(value).removeprefix("torch.")}
     if isinstance(value, TreeSpec):
-        return {"layout": None if value.kind is None else encode(list(vars(value).values()))}
+        # A factory that is no class is code, which a file does not hold.
+        saved = replace(value, factory=value.factory if isinstance(value.factory, type) else None)
+        return {"layout": None if value == LEAF else encode(list(vars(saved).values()))}
     if isinstance(value, enum.Enum):
         return {"enum": [encode(type(value)), value.name]}
     if isinstance(value, type):
@@ -114,9 +117,11 @@ def _layout(content: Any) -> TreeSpec:
     if content is None:
         return LEAF
     layout = TreeSpec(*decode(content))
-    if not isinstance(layout.kind, type) or hasattr(layout.kind, "__del__"):
+    if not isinstance(layout.kind, type | None) or hasattr(layout.kind, "__del__"):
         raise ValueError(f"{layout.kind} is not a plain container")
-    return layout
+    # A missing key would call it, and loading runs no constructor that the file names.
+    is_harmless = layout.factory in (None, list, dict, set, tuple, int, float, bool, str)
+    return layout if is_harmless else replace(layout, factory=None)
 
 
 def _enum(content: list[Any]) -> enum.Enum:

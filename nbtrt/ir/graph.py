@@ -114,6 +114,7 @@ class Condition:
 
     test: Expression
     line: Line
+    is_branch: bool = False  # the model's own Python tested it, as against an op's shape rule
 
 
 @dataclass

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from nbtrt.backend.preflight import Target
+from nbtrt.capture.sandbox import Outcome
 from nbtrt.core.errors import AccuracyError
 from nbtrt.core.report import Report
 from nbtrt.core.structure import TreeSpec
@@ -21,7 +22,7 @@ from nbtrt.pipeline.loop import Conversion
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.runtime.program import Program, Step
-from nbtrt.verify.reference import Outcome, Sample
+from nbtrt.verify.reference import Sample
 
 
 class ProgramConversion(Conversion):

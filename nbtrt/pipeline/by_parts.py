@@ -12,7 +12,8 @@ from typing import Any
 from torch import nn
 
 from nbtrt.backend.build_context import BuildContext
-from nbtrt.capture.snapshot import scratch_copy
+from nbtrt.capture.sandbox import Outcome
+from nbtrt.capture.snapshot import scratch_copy, with_own_objects
 from nbtrt.core import torch_private
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import (
@@ -34,7 +35,7 @@ from nbtrt.pipeline.diagnosis import Diagnosis
 from nbtrt.pipeline.loop import Conversion
 from nbtrt.pipeline.observing import CallGroup, OpTrace, outermost_calls, trace_ops
 from nbtrt.pipeline.prepared import PreparedModel
-from nbtrt.pipeline.whole import WholeConversion
+from nbtrt.pipeline.specialised import convert_whole
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.dispatcher import Dispatcher
@@ -43,13 +44,10 @@ from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import corner
 from nbtrt.shapes.space import learn, resolve
 from nbtrt.shapes.spec import Spec
-from nbtrt.verify.checking import (
-    AccuracyAccumulator,
-    VerificationInputs,
-    affordability,
-)
+from nbtrt.verify.budget import affordability
+from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
 from nbtrt.verify.compare import compare
-from nbtrt.verify.reference import Outcome, Sample, outcome_of
+from nbtrt.verify.reference import Sample, run_original
 from nbtrt.verify.tolerance import rounding_of
 
 _MOST_VARIANTS = 8
@@ -81,7 +79,7 @@ class PartwiseConversion(Conversion):
     def build(self, assignment: Assignment) -> CompiledModel:
         target = self.context.target
         body = HybridModule(scratch_copy(self.module), self.parts, self.prepared.source.device)
-        guard = self.prepared.guard(target.device)
+        guard = replace(self.prepared.guard(target.device), autocast=None)  # its parts check that
         return CompiledModel(guard, body, Report("", ()), target, self.context.settings)
 
     # --- Finding the parts
@@ -103,7 +101,13 @@ class PartwiseConversion(Conversion):
                 and not any(is_inside(path, done) for done in (*self.parts, *self.small))
             ]
             with self.context.stage("capture"):
-                found = outermost_calls(self.module, candidates, calls, calibration)
+                found = outermost_calls(
+                    self.module,
+                    candidates,
+                    calls,
+                    calibration,
+                    prepared.range_check().most_elements,
+                )
             if not found:
                 self.unreached = [
                     p
@@ -125,7 +129,8 @@ class PartwiseConversion(Conversion):
             for own, others in (("max", "min"), ("min", "max"))
         ]
         distinct = {str(point): point for point in points if is_affordable(point)}
-        return [prepared.range_check().sample(point).call for point in distinct.values()]
+        check = prepared.range_check()
+        return [s.call for point in distinct.values() for s in check.sample_if_possible(point)]
 
     def _convert_part(self, path: str, forms: list[CallGroup]) -> None:
         if self.prepared.kept.has_module(path) or self._is_small(path, forms[0]):
@@ -149,13 +154,14 @@ class PartwiseConversion(Conversion):
         if self._needs_calibration and not all(form.calibration for form in forms):
             return "the calibration data never reaches it"
         written = [
-            name for name in (*effects.attributes, *effects.buffers) if is_inside(name, path)
+            name for name in (*effects.attributes, *effects.weights) if is_inside(name, path)
         ]
         return f"the model changes {written[0]} as it runs" if written else None
 
     def _submodule(self, path: str) -> nn.Module:
         module = scratch_copy(self.module.get_submodule(path))
-        torch_private.clear_forward_hooks(module)  # they still run, around the converted forward
+        for hooks in torch_private.forward_hooks(module):
+            hooks.clear()  # they still run, around the converted forward
         return module
 
     def _is_small(self, path: str, uses: CallGroup) -> bool:
@@ -166,23 +172,23 @@ class PartwiseConversion(Conversion):
     def _variants(self, path: str, uses: CallGroup) -> list[CompiledModel]:
         calls = list(uses.first_of_shape.values())
         try:
-            return [self._convert(path, calls, uses.calibration, [learn(uses.shapes)])]
+            return self._convert(path, calls, uses.calibration, [learn(uses.shapes)])
         except _NOT_ONE_GRAPH:
             # A head that serves several feature maps may hold for each size but not between them.
             is_static = not self.prepared.space.profiles[0]
             if not (is_static and 1 < len(calls) <= _MOST_VARIANTS):
                 raise
         return [
-            self._convert(
-                path, [call], [c for c in uses.calibration if c.shapes == call.shapes], []
-            )
+            variant
             for call in calls
-            if any(c.shapes == call.shapes for c in uses.calibration) or not self._needs_calibration
+            if (batches := [c for c in uses.calibration if c.shapes == call.shapes])
+            or not self._needs_calibration
+            for variant in self._convert(path, [call], batches, [])
         ]
 
     def _convert(
         self, path: str, calls: list[Call], calibration: list[Call], specs: list[dict[str, Spec]]
-    ) -> CompiledModel:
+    ) -> list[CompiledModel]:
         context, outer = self.context, self.prepared
         source = type(outer.source)(self._submodule(path), calls, calibration)
         space = resolve(specs, calls[0].shapes)
@@ -194,10 +200,10 @@ class PartwiseConversion(Conversion):
                 (outer.kept.within(path), outer.pinned.within(path)),
             )
         effects = prepared.effects
-        if effects.attributes or effects.buffers or effects.changes_arguments:
-            changed = ", ".join([*effects.attributes, *effects.buffers][:3]) or "its arguments"
+        if changed := ", ".join([*effects.attributes, *effects.weights][:3]):
             raise _HasSideEffects(f"forward changes {changed}, which the Python around it may read")
-        return WholeConversion(context, prepared).run()
+        compiled = convert_whole(context, prepared)
+        return list(compiled.body.parts.get("", [compiled]))
 
     # --- Checking the whole
 
@@ -231,7 +237,7 @@ class PartwiseConversion(Conversion):
         def forward(
             own: Callable[..., Any], variants: list[CompiledModel], /, *args: Any, **kwargs: Any
         ) -> Any:
-            call = Call(variants[0].guard.signature, args, kwargs).copy()
+            call = with_own_objects(Call(variants[0].guard.signature, args, kwargs).copy())
             result = own(*args, **kwargs)
             theirs = Dispatcher(variants, lambda *_: result).run(call.args, call.kwargs)
             return result if compare(theirs, result, tolerance).mismatch else theirs
@@ -240,7 +246,7 @@ class PartwiseConversion(Conversion):
         for path, variants in self.parts.items():
             part = module.get_submodule(path)
             part.forward = functools.partial(forward, part.forward, variants)
-        return outcome_of(module, sample.call).result
+        return run_original(module, replace(sample.call, is_derived=False)).result
 
     # --- The report
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nbtrt.capture.snapshot import reference_mode
+from nbtrt.capture.running import reference_mode
 from nbtrt.core.errors import ExecutionError
 from nbtrt.core.search import first_failing
 from nbtrt.core.tolerance import Tolerance, peak
@@ -23,6 +23,7 @@ from nbtrt.ir.interpreter import Values, call_op, named_results, run_graph
 from nbtrt.ir.provenance import ops_named_in
 from nbtrt.partition.planner import Planner
 from nbtrt.partition.refusals import blamed
+from nbtrt.runtime.input_guard import CheckedCall
 from nbtrt.runtime.program import EngineStep, Program, Step
 from nbtrt.verify.checking import AccuracyAccumulator
 from nbtrt.verify.compare import compare_tensors
@@ -63,7 +64,7 @@ class Replay:
         with reference_mode(), contextlib.suppress(ExecutionError):
             tensors = list(sample.call.copy().tensors.values())
             self.result = program.clone(sample.engine).run(
-                (), {}, (tensors, profile, sample.point), self._watch
+                (), {}, CheckedCall(tensors, profile, sample.point), self._watch
             )
 
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 
 from nbtrt.backend.build_context import BuildContext
-from nbtrt.capture.snapshot import reference_mode
+from nbtrt.capture.running import reference_mode
 from nbtrt.core.errors import BuildError
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.structure import tensors_in
@@ -21,7 +21,7 @@ from nbtrt.pipeline.whole import WholeConversion
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.hybrid import HybridModule
 from nbtrt.verify.compare import compare_tensors
-from nbtrt.verify.reference import outcome_of
+from nbtrt.verify.reference import run_original
 from nbtrt.verify.tolerance import rounding_of
 
 
@@ -93,10 +93,11 @@ def by_part(
                 seen.extend((path, tensor.clone()) for tensor in tensors_in(result))
 
             module.get_submodule(path).register_forward_hook(note)
-        outcome_of(module, prepared.example.call.moved(body.device))
+        run_original(module, prepared.example.call.moved(body.device))
         return seen
 
-    actual, expected = results_of(body.clone().module), results_of(body.kept_python())
+    clone = body.clone()
+    actual, expected = results_of(clone.python), results_of(body.kept_python())
     pairs = zip(actual, expected, strict=False)
     rows = (_row((path, "", ""), a, b, tolerance) for (path, a), (_, b) in pairs)
     return [row for row in rows if row]

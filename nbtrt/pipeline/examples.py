@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
-from nbtrt.core.calls import Call, describe, same_value
+from nbtrt.capture.snapshot import with_own_objects
+from nbtrt.core.calls import Call, describe
 from nbtrt.core.errors import OptionError, ShapeError
 from nbtrt.core.limits import MAX_CALIBRATION_BATCHES, MAX_RANK
+from nbtrt.objects.state import Fingerprint
 
 
 def private_call(call: Call) -> Call:
@@ -23,7 +25,7 @@ def private_call(call: Call) -> Call:
             )
         if tensor.is_meta or tensor.layout is not torch.strided or tensor.is_nested:
             raise OptionError(f"{name} must be a dense tensor with data, on the CPU or a GPU.")
-    return call.copy()
+    return with_own_objects(call.copy())
 
 
 def same_form(example: Call, other: Call) -> Call:
@@ -33,7 +35,11 @@ def same_form(example: Call, other: Call) -> Call:
         for call in (example, other)
     )
     for name in first | second:
-        if name not in first or name not in second or not same_value(first[name], second[name]):
+        if (
+            name not in first
+            or name not in second
+            or Fingerprint(first[name]) != Fingerprint(second[name])
+        ):
             raise OptionError(
                 f"The example calls differ in {name}, and only the shapes of tensors may. "
                 "Convert once for each kind of call."

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from nbtrt.backend.build_context import BuildContext
+from nbtrt.capture.sandbox import Outcome
 from nbtrt.core.formatting import format_shapes
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import Accuracy
@@ -15,7 +16,7 @@ from nbtrt.ir.assignment import Assignment, Finding
 from nbtrt.pipeline.diagnosis import Diagnosis
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs, unverified_notes
-from nbtrt.verify.reference import Outcome, Sample
+from nbtrt.verify.reference import Sample
 
 
 class Conversion(abc.ABC):
@@ -98,7 +99,8 @@ class Conversion(abc.ABC):
         engines = compiled.body.engines
         for engine in engines:
             engine.save_kernels()
-        return accumulator.accuracy(target.executor, inputs.notes, unverified_notes(engines))
+        notes = (*inputs.notes, *inputs.ranges.notes)
+        return accumulator.accuracy(target.executor, notes, unverified_notes(engines))
 
     def describe(self, sample: Sample, mismatch: str) -> str:
         """The first sentence of an `AccuracyError`."""

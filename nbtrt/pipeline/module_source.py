@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from nbtrt.backend.build_context import BuildContext, build_context
-from nbtrt.capture.snapshot import copy_to, scratch_copy
+from nbtrt.capture.lines import line_of
 from nbtrt.core.calls import Call
-from nbtrt.core.errors import CaptureError, TraceMismatchError, UnsupportedError
+from nbtrt.core.errors import (
+    CaptureError,
+    NbtrtError,
+    TraceMismatchError,
+    UnsupportedError,
+    first_line,
+)
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings
@@ -21,15 +27,19 @@ from nbtrt.core.tolerance import Tolerance
 from nbtrt.core.torch_private import plain_attributes
 from nbtrt.ir.onnx_graph import LOW
 from nbtrt.ir.selection import Selection, as_names, op_patterns
+from nbtrt.objects.copying import faithful_copy
 from nbtrt.pipeline import error_profile
 from nbtrt.pipeline.by_parts import PartwiseConversion
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.source import Baseline, ModelSource
-from nbtrt.pipeline.tracing import traced
+from nbtrt.pipeline.specialised import convert_whole
+from nbtrt.pipeline.tracing import specialisations
 from nbtrt.pipeline.whole import WholeConversion
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.shapes import samples
 from nbtrt.shapes.space import ShapeSpace
+from nbtrt.verify.faithfulness import outcome_of_users, prove_copy, unfaithful
 from nbtrt.verify.side_effects import SideEffects, observe
 
 NOTHING_CONVERTED = (
@@ -42,8 +52,9 @@ class ModuleSource(ModelSource):
     """A snapshot of the user's module. `device` is where it runs, even while it is offloaded."""
 
     model: nn.Module
-    effects: SideEffects | None = None  # of the example, once it has been run
+    effects: SideEffects | None = None  # of the example, if it has been run and changed nothing
     is_offloaded: bool = False
+    original: nn.Module | None = None  # the user's, until the snapshot has proved to be like it
 
     def __post_init__(self) -> None:
         held = (*self.model.parameters(), *self.model.buffers(), *self.example.tensors.values())
@@ -52,9 +63,9 @@ class ModuleSource(ModelSource):
 
     def convert(self, context: BuildContext, space: ShapeSpace, report_only: bool) -> CompiledModel:
         with context.stage("capture"):
-            prepared = PreparedModel.of(self._on_device(), context.settings, space)
+            prepared = self._proven(context.settings, space)
         try:
-            compiled, why = WholeConversion(context, prepared).run(), ""
+            compiled, why = convert_whole(context, prepared), ""
         except (CaptureError, TraceMismatchError) as error:
             compiled, why = None, str(error)
         if compiled is None and not context.settings.fallback:
@@ -68,28 +79,57 @@ class ModuleSource(ModelSource):
         report, warning = compiled.report, [] if compiled.body.engines else [NOTHING_CONVERTED]
         notices = (*warning, *self.notices, *report.notices, *lost)
         notices += tuple(_unused_choices(context.settings, report))
+        if compiled.body.python is not None and self.device.type == "cpu":
+            compiled = compiled.clone(device=self.device)  # its Python may write into the weights
         attributes = plain_attributes(prepared.source.model)
         return replace(compiled, report=replace(report, notices=notices), attributes=attributes)
+
+    def _proven(self, settings: Settings, space: ShapeSpace) -> PreparedModel:
+        original, self.original = self.original, None
+        try:
+            prepared = PreparedModel.of(self._on_device(), settings, space)
+        except Exception as error:
+            if isinstance(error, RuntimeError) and "does not require grad" in str(error):
+                raise UnsupportedError(
+                    f"{line_of(error)} takes a gradient, and a converted module runs without them. "
+                    "Inside forward, use `with torch.enable_grad():` and `requires_grad_()`."
+                ) from None
+            is_models = not isinstance(error, NbtrtError | MemoryError | torch.OutOfMemoryError)
+            if is_models and original is not None and outcome_of_users(original, self.example):
+                raise unfaithful(f"{line_of(error)} raises {first_line(error)}") from error
+            raise
+        if original is not None:
+            example = prepared.example
+            # A value that has frozen in the copy may still be the example's own.
+            runs = [(example.call, example.expected), (samples.varied(example.call), None)]
+            prove_copy(original, self.model, runs, prepared.exact_tolerance)
+        return prepared
 
     def check_shapes(self, settings: Settings, space: ShapeSpace) -> ShapeSpace:
         prepared = PreparedModel.of(self._on_device(), settings, space)
         # What cannot be captured converts by parts, at any size that the model takes.
         with contextlib.suppress(CaptureError, TraceMismatchError):
-            return traced(prepared)[0].space
+            return specialisations(prepared)[0].space
         list(prepared.inputs_to_check(None))
         return space
 
     def error_by_module(self, compiled: CompiledModel) -> list[LayerError]:
         settings = replace(compiled.settings, resize_example=True)
+        variants = compiled.body.parts.get("", [compiled])
+        compiled = next(
+            (v for v in variants if v.guard.space.point_of(self.example.shapes)), variants[0]
+        )
         with build_context(settings, compiled.target) as context:
             with context.stage("capture"):
                 prepared = PreparedModel.of(self._on_device(), settings, compiled.guard.space)
             if compiled.assignment is None:
                 return error_profile.by_part(context, prepared, compiled)
-            return error_profile.by_op(WholeConversion(context, prepared), compiled.assignment)
+            with context.stage("capture"):
+                conversion = WholeConversion(context, specialisations(prepared)[1][0])
+            return error_profile.by_op(conversion, compiled.assignment)
 
     def baseline(self, device: torch.device) -> Baseline:
-        return Baseline("torch", "eager torch", copy_to(scratch_copy(self.model), device))
+        return Baseline("torch", "eager torch", faithful_copy(self.model, device=device))
 
     @functools.cached_property
     def dtypes(self) -> set[torch.dtype]:
@@ -111,29 +151,34 @@ class ModuleSource(ModelSource):
             Selection.of(settings.fp32_ops, settings.fp32_modules, self.model),
         )
 
-    def observe(self, call: Call, tolerance: Tolerance) -> SideEffects:
-        if call is not self.example:
-            return observe(self.model, call, tolerance)
-        self.effects = self.effects or observe(self.model, call, tolerance)
-        return self.effects
+    def observe(self, call: Call, tolerance: Tolerance, others: Iterable[Call]) -> SideEffects:
+        if call is self.example and self.effects:
+            return self.effects
+        effects = observe(self.model, call, tolerance, others)
+        if call is self.example and not (effects.attributes or effects.weights):
+            self.effects = effects
+        return effects
 
     def offloaded(self) -> ModuleSource:
         if self.device.type == "cpu":
             return self
-        model = copy_to(self.model, torch.device("cpu"))
+        model = faithful_copy(self.model, device=torch.device("cpu"))
         return replace(self, model=model, effects=None, is_offloaded=True)
 
     def _on_device(self) -> ModuleSource:
         if not self.is_offloaded:
             return self
-        return replace(self, model=copy_to(self.model, self.device), is_offloaded=False)
+        return replace(
+            self, model=faithful_copy(self.model, device=self.device), is_offloaded=False
+        )
 
 
 def _lost_effects(effects: SideEffects) -> Iterator[str]:
     if effects.attributes:
-        yield f"forward sets {', '.join(effects.attributes[:3])}; the converted module does not."
-    if effects.changes_arguments:
-        yield "forward changes an object that it is given; the converted module leaves it as it is."
+        yield (
+            f"forward sets {', '.join(effects.attributes[:3])}, which no later result depends on; "
+            "the converted module does not."
+        )
 
 
 def _unused_choices(settings: Settings, report: Report) -> Iterator[str]:

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from nbtrt.capture.index_checks import checking_indices
 from nbtrt.capture.lines import current_line
 from nbtrt.capture.reading import op_name
-from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
+from nbtrt.capture.sandbox import sandbox
+from nbtrt.capture.screening import Refused, Screening
+from nbtrt.capture.snapshot import scratch_copy, with_own_objects
 from nbtrt.core import torch_private
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.errors import NbtrtError
 from nbtrt.core.structure import flatten
 from nbtrt.ir.flops import flops
 from nbtrt.ir.graph import OpOrigin, walk
+from nbtrt.objects.views import is_dense
 from nbtrt.precision.census import precision_of
 
+_ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
 _NOT_COMPUTING = ("detach", "alias", "lift_fresh", "dropout", "sym_", "is_", "_assert", "profiler")
 
 
@@ -30,7 +34,7 @@ _NOT_COMPUTING = ("detach", "alias", "lift_fresh", "dropout", "sym_", "is_", "_a
 def _entering(
     modules: dict[str, nn.Module],
     enter: Callable[[str, Any, Any], None],
-    leave: Callable[[str], None],
+    leave: Callable[[str, bool], None],
 ) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for path, module in modules.items():
@@ -39,7 +43,7 @@ def _entering(
                 with_kwargs=True,
             )
             after = module.register_forward_hook(
-                lambda *_, path=path: leave(path), always_call=True
+                lambda _, __, result, path=path: leave(path, result is not None), always_call=True
             )
             hooks.enter_context(before)
             hooks.enter_context(after)
@@ -56,49 +60,60 @@ class CallGroup:
 
 
 def outermost_calls(
-    module: nn.Module, paths: Collection[str], calls: Iterable[Call], calibration: Iterable[Call]
+    module: nn.Module,
+    paths: Collection[str],
+    calls: Iterable[Call],
+    calibration: Iterable[Call],
+    most_elements: float,
 ) -> dict[str, list[CallGroup]]:
     """The calls of those submodules that no other of them is running around."""
     found: dict[str, dict[object, CallGroup]] = defaultdict(dict)
-    depth, calibrating = 0, False
+    running: list[Call | None] = []
+    calibrating = False
 
     def enter(path: str, args: Any, kwargs: Any) -> None:
-        nonlocal depth
-        depth += 1
-        if depth > 1:
+        is_wanted = not running and not torch_private.is_differentiating()
+        running.append(_copy_of(module.get_submodule(path), args, kwargs) if is_wanted else None)
+
+    def leave(path: str, has_returned: bool) -> None:
+        if (call := running.pop()) is None or not has_returned:
             return
-        with contextlib.suppress(NbtrtError):  # arguments that cannot be taken apart
-            call = Call(signature_of(module.get_submodule(path).forward), args, kwargs)
-            if any(x.is_nested or x.layout is not torch.strided for x in call.tensors.values()):
-                return
-            kinds = [
-                (x.dtype, x.dim()) if isinstance(x, torch.Tensor) else repr(x)
-                for x in call.leaves.values()
-            ]
-            uses = found[path].setdefault((flatten((args, kwargs))[1], *kinds), CallGroup())
-            uses.shapes.append(call.shapes)
-            if calibrating:
-                uses.calibration.append(call.copy(torch.device("cpu")))
-            if (key := tuple(call.shapes.values())) not in uses.first_of_shape:
-                uses.first_of_shape[key] = call.copy()
+        uses = found[path].setdefault(_form_of(call), CallGroup())
+        uses.shapes.append(call.shapes)
+        if calibrating:
+            uses.calibration.append(call.copy(torch.device("cpu")))
+        uses.first_of_shape.setdefault(tuple(call.shapes.values()), call)
 
-    def leave(path: str) -> None:
-        nonlocal depth
-        depth -= 1
-
+    watched = {path: module.get_submodule(path) for path in paths}
     for calibrating, group in ((False, calls), (True, calibration)):  # noqa: B007
         for call in group:
-            trial = scratch_copy(module)
-            watched = {path: trial.get_submodule(path) for path in paths}
+            running.clear()
             # A call that explores other branches need not be valid.
             with (
                 _entering(watched, enter, leave),
-                reference_mode(),
-                checking_indices(),
-                contextlib.suppress(Exception),
+                sandbox(module) as box,
+                contextlib.suppress(Exception, Refused),
             ):
-                run_model(trial, call.copy())
+                box.run(call, Screening(most_elements) if call.is_derived else None)
     return {path: list(forms.values()) for path, forms in found.items()}
+
+
+def _copy_of(module: nn.Module, args: Any, kwargs: Any) -> Call | None:
+    """None for arguments that no engine can take."""
+    with contextlib.suppress(NbtrtError):
+        call = Call.of(signature_of(module.forward), args, kwargs)
+        if all(map(is_dense, call.tensors.values())):
+            return with_own_objects(call.copy())
+    return None
+
+
+def _form_of(call: Call) -> object:
+    """What calls must have in common to share a trace."""
+    kinds = (
+        (x.dtype, x.dim()) if isinstance(x, torch.Tensor) else _ADDRESS.sub("", repr(x))
+        for x in call.leaves.values()
+    )
+    return flatten((call.args, call.kwargs))[1], call.autocast, *kinds
 
 
 class TorchCall(NamedTuple):
@@ -117,7 +132,7 @@ class OpTrace:
     part_flops: Counter[str] = field(default_factory=Counter)
 
 
-class _Counting(torch_private.TorchDispatchMode):
+class _Counting(torch_private.ObservingMode):
     """Notes each op that runs, under the submodule that is running."""
 
     def __init__(self, trace: OpTrace, stack: list[str], parts: Collection[str]) -> None:
@@ -152,20 +167,18 @@ def trace_ops(module: nn.Module, call: Call, parts: Collection[str]) -> OpTrace:
             trace.events.append(path)
         stack.append(path)
 
-    def leave(path: str) -> None:
+    def leave(path: str, has_returned: bool) -> None:
         stack.pop()
 
     # Only inference mode shows ops whole, as the user wrote them; a model may forbid it.
     for whole in (True, False):
         with torch.inference_mode(whole):
-            trial, private = scratch_copy(module), call.copy()
+            trial, private = scratch_copy(module), with_own_objects(call.copy())
             try:
-                with (
-                    _entering(dict(trial.named_modules()), enter, leave),
-                    reference_mode(),
-                    _Counting(trace, stack, parts),
-                ):
-                    run_model(trial, private)
+                with _entering(dict(trial.named_modules()), enter, leave), sandbox(trial) as box:
+                    box.run_on(
+                        replace(private, is_derived=False), watch=_Counting(trace, stack, parts)
+                    )
                 break
             except RuntimeError:
                 if not whole:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from nbtrt.core.calls import Call
+from nbtrt.core.errors import ShapeError, TraceMismatchError
+from nbtrt.core.formatting import format_shapes
 from nbtrt.core.settings import Settings
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.graph import Graph
@@ -16,9 +19,11 @@ from nbtrt.pipeline.source import ModelSource
 from nbtrt.precision.calibration import fitted
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.input_guard import InputGuard
+from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
-from nbtrt.verify.allowed import RangeCheck
+from nbtrt.verify import budget
+from nbtrt.verify.allowed import OverBudget, RangeCheck, Unchecked
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
 from nbtrt.verify.reference import Sample, run_original
 from nbtrt.verify.rounding import RoundingJudge
@@ -53,16 +58,32 @@ class PreparedModel:
     ) -> PreparedModel:
         """`chosen` gives `kept` and `pinned` for a part, which has paths of its own."""
         kept, pinned = chosen or source.selections(settings)
-        call, point = source.example_in(space, settings.resize_example)
+        call, point = source.example, source.start_in(space, settings.resize_example)
         exact = rounding_of("fp32", source.dtypes, tf32=False)
         label = "the example"
-        if call is not source.example:
-            label = "the example, resized"
-            call = RangeCheck(source.model, source.example, space).sample(point).call
-        effects = source.observe(call, exact)
+        if space.point_of(call.shapes) is None:
+            label, call = "the example, resized", _resized_example(source, space, point)
+        effects = source.observe(call, exact, _other_calls(call, point, space))
         example = Sample(label, call, point, effects.outcome)
-        batches = fitted(source.calibration, space)
+        batches = fitted(source.calibration, replace(space, condition=True))
         return cls(source, settings, space, kept, pinned, example, effects, exact, batches)
+
+    def at(self, sample: Sample) -> PreparedModel:
+        """With that as its example, since forward may do other things at other sizes."""
+        others = [self.example.call, *_other_calls(sample.call, sample.point, self.space)]
+        effects = self.source.observe(sample.call, self.exact_tolerance, others)
+        return replace(self, example=sample, effects=effects)
+
+    def within(self, space: ShapeSpace, traced: Sample) -> PreparedModel:
+        """For a part of its space, with a real call for an example if one lies there."""
+        batches = [(call, p) for call, p in self.calibration if space.point_of(call.shapes)]
+        examples = (self.example, *self._further_examples(space), traced)
+        example = next((s for s in examples if space.point_of(s.call.shapes)), None)
+        if not example or (recipe_for(self.settings.precision).needs_calibration and not batches):
+            raise TraceMismatchError(
+                f"it takes another path within {space.as_text()[0]}, and no real call lies there"
+            )
+        return replace(self, space=space, example=example, calibration=batches)
 
     def guard(self, device: torch.device) -> InputGuard:
         call = self.example.call
@@ -88,8 +109,18 @@ class PreparedModel:
         return [*self.calibration, *inputs.small_calls(graph)]
 
     def range_check(self, graph: Graph | None = None) -> RangeCheck:
-        conditions = graph.conditions if graph else []
-        return RangeCheck(self.source.model, self.example.call, self.space, conditions)
+        # With a graph, the cost of a size is known before it is tried.
+        limit = budget.tensor_limit(budget.UTMOST_SHARE if graph else 1)
+        calls = [*dict.fromkeys(self.source.calls), *(call for call, _ in self.calibration)]
+        return RangeCheck(
+            self.source.model,
+            self.example.call,
+            self.space,
+            graph.conditions if graph else [],
+            real=[call for call in calls if not call.is_derived],
+            most_elements=max(limit, 2 * self.effects.largest_tensor),
+            reads_values=graph is not None and any(op.binds for op in graph.ops),
+        )
 
     def _sample(self, label: str, call: Call, point: Point) -> Sample:
         call = call.placed_like(self.example.call)
@@ -101,10 +132,17 @@ class PreparedModel:
         check = self.range_check(graph)
         if recipe_for(self.settings.precision).needs_calibration:
             return self._calibration_inputs(check, graph, witnesses)
-        distinct = list(dict.fromkeys(self.source.calls))
-        others = ((call, self.space.point_of(call.shapes)) for call in distinct[1:_FURTHER_CHECKS])
-        given = [self._sample("a further example", c, p) for c, p in others if p is not None]
-        return VerificationInputs.of(check, [self.example, *given], graph, witnesses)
+        further = self._further_examples(self.space)
+        return VerificationInputs.of(check, [self.example, *further], graph, witnesses)
+
+    def _further_examples(self, space: ShapeSpace) -> Iterator[Sample]:
+        """The user's other calls; and of the calibration data, a batch of each further shape."""
+        shapes = {str(call.shapes): call for call, _ in self.calibration}
+        calls = [*dict.fromkeys(self.source.calls)][1:] + list(shapes.values())
+        placed = ((call, space.point_of(call.shapes)) for call in calls)
+        usable = [(c, p) for c, p in placed if p is not None and not c.is_derived]
+        for call, point in usable[:_FURTHER_CHECKS]:
+            yield self._sample("a further example", call, point)
 
     def _calibration_inputs(
         self, check: RangeCheck, graph: Graph | None, witnesses: Sequence[Point]
@@ -120,3 +158,26 @@ class PreparedModel:
             "held-out data too."
         )
         return inputs_to_check
+
+
+def _resized_example(source: ModelSource, space: ShapeSpace, point: Point) -> Call:
+    limit = budget.tensor_limit(math.inf)
+    try:
+        check = RangeCheck(source.model, source.example, space, most_elements=limit)
+        return check.sample(point).call
+    except Unchecked as unchecked:
+        cure = "Lower opt" if isinstance(unchecked, OverBudget) else "Pass a real call of that size"
+        raise ShapeError(
+            f"The example cannot be resized to {format_shapes(space.shapes_at(point))}: "
+            f"{unchecked}. {cure}, or widen the shapes to take the example."
+        ) from None
+
+
+def _other_calls(call: Call, point: Point, space: ShapeSpace) -> Iterator[Call]:
+    """Of other values, and of a smaller and a larger size."""
+    yield samples.varied(call)
+    profile = space.profiles[space.profile_for(point)]
+    for step in (-1, 1) if point else ():
+        near = {name: s.nearest(point[name] + step * s.step) for name, s in profile.items()}
+        if near != point:
+            yield samples.resized(call, space.shapes_at(near))

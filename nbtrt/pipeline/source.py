@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,13 +18,12 @@ from nbtrt.core.settings import Settings
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.selection import Selection
 from nbtrt.runtime.compiled import CompiledModel
-from nbtrt.shapes import samples
 from nbtrt.shapes.mismatch import explain_mismatch
-from nbtrt.shapes.ranges import Point
+from nbtrt.shapes.ranges import Point, corner
 from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.shapes.spec import Spec, parse_profiles
-from nbtrt.verify.reference import outcome_of
+from nbtrt.verify.reference import run_original
 from nbtrt.verify.side_effects import SideEffects
 
 
@@ -90,23 +89,22 @@ class ModelSource(abc.ABC):
         """The ops to keep in torch, and those to pin to float32."""
         return Selection(), Selection()
 
-    def observe(self, call: Call, tolerance: Tolerance) -> SideEffects:
-        return SideEffects(outcome_of(self.model, call))
+    def observe(self, call: Call, tolerance: Tolerance, others: Iterable[Call]) -> SideEffects:
+        return SideEffects(run_original(self.model, call))
 
     def offloaded(self) -> ModelSource:
         """What a converted module keeps: no weights on the GPU, which is for the engines."""
         return self
 
-    def example_in(self, space: ShapeSpace, may_resize: bool) -> tuple[Call, Point]:
-        """The example, or if it lies outside every profile, one derived from it at opt."""
+    def start_in(self, space: ShapeSpace, may_resize: bool) -> Point:
+        """The example's sizes; or opt, if it lies outside every profile."""
         point = space.point_of(self.example.shapes)
         if point is not None:
-            return self.example, point
+            return point
         if not may_resize:
             raise ShapeError(
                 "The example does not fit the shapes. "
                 f"{explain_mismatch(space, self.example.shapes)[0]} Correct one of them, or pass "
                 "resize_example=True (--resize-example) to derive an example from this one."
             )
-        point = {name: span.opt for name, span in space.profiles[0].items()}
-        return samples.resized(self.example, space.shapes_at(point)), point
+        return corner(space.profiles[0], "opt")

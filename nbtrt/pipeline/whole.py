@@ -5,17 +5,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from nbtrt.backend.build_context import BuildContext
 from nbtrt.capture.attention import restate_attention
-from nbtrt.capture.snapshot import scratch_copy
+from nbtrt.capture.running import reference_mode
+from nbtrt.capture.sandbox import Outcome, sandbox
 from nbtrt.core.errors import TraceMismatchError, UnsupportedError, first_line
 from nbtrt.core.report import Report, unfused_attention_notice
 from nbtrt.core.report_rows import OpRow
+from nbtrt.core.structure import ResultAndArguments
 from nbtrt.ir.assignment import Assignment, Decision, Refusal
 from nbtrt.ir.graph import Graph, Op
 from nbtrt.ir.interpreter import run_graph
@@ -25,7 +26,7 @@ from nbtrt.partition.translations import with_every_strategy
 from nbtrt.pipeline.accuracy_fallback import ProgramConversion
 from nbtrt.pipeline.diagnosis import Diagnosis
 from nbtrt.pipeline.prepared import PreparedModel
-from nbtrt.pipeline.tracing import traced
+from nbtrt.pipeline.tracing import Specialisation
 from nbtrt.pipeline.verdicts import verdict_key
 from nbtrt.precision import calibration
 from nbtrt.rewrites import registry
@@ -37,24 +38,28 @@ from nbtrt.translate.boundaries import port_labels, with_data_ranges
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
 from nbtrt.verify.compare import compare
 from nbtrt.verify.converters import wrong_converters
-from nbtrt.verify.reference import Outcome, Sample, outcome_of
+from nbtrt.verify.reference import Sample, run_converted
 from nbtrt.verify.tolerance import rounding_of
 
 
 class WholeConversion(ProgramConversion):
-    """Raises CaptureError if there is no graph, and TraceMismatchError if it proves wrong."""
+    """Raises TraceMismatchError if the graph proves wrong."""
 
     planner: GraphPlanner
 
-    def __init__(self, context: BuildContext, prepared: PreparedModel) -> None:
-        self.context = context
+    def __init__(self, context: BuildContext, traced: Specialisation) -> None:
+        prepared, graph, edges = traced.prepared, traced.graph, traced.edges
+        self.context, self.prepared, self.layout = context, prepared, traced.layout
+        self._unstable = edges.unstable
         with context.stage("capture"):
-            prepared, graph, self.layout, edges = traced(prepared)
-            self.prepared, self._unstable = prepared, edges.unstable
             if not edges.unstable:
                 graph = restate_attention(graph, prepared.space.profiles, self._is_chosen)
         self.graph, self.guard = graph, prepared.guard(context.target.device)
-        self.inputs = prepared.inputs_to_check(graph, edges.witnesses)
+        self.guard.gives_objects = self.layout.kind is ResultAndArguments
+        witnesses = [
+            p for p in edges.witnesses if prepared.space.point_of(prepared.space.shapes_at(p))
+        ]
+        self.inputs = prepared.inputs_to_check(graph, witnesses)
         dtypes = {kind.dtype for kind in graph.types.values()}
         self.rounding = rounding_of(context.settings.precision, dtypes, context.uses_tf32)
         self._profiles = with_data_ranges(graph, prepared.space.profiles)
@@ -126,12 +131,12 @@ class WholeConversion(ProgramConversion):
     ) -> Diagnosis:
         """If the graph itself, run in torch, differs from the module, no engine is at fault."""
 
-        def in_torch(*args: Any, **kwargs: Any) -> Any:
-            tensors, device = self.guard.check(args, kwargs)[0], self.prepared.source.device
-            return self.layout.build(iter(run_graph(self.graph, tensors, sample.point, device)))
-
+        tensors, device = list(sample.call.tensors.values()), self.prepared.source.device
         try:
-            result = outcome_of(in_torch, sample.call).result
+            with reference_mode():
+                result = self.layout.build(
+                    iter(run_graph(self.graph, tensors, sample.point, device))
+                )
             gap = compare(result, sample.expected.result, self.prepared.exact_tolerance).mismatch
         except (RuntimeError, IndexError) as error:
             gap = first_line(error)
@@ -146,10 +151,10 @@ class WholeConversion(ProgramConversion):
         if self.graph.constants.keys().isdisjoint(self.graph.updates):
             return
         example, clone = self.prepared.example, compiled.clone()
-        original = scratch_copy(self.prepared.source.model)
-        for model in (original, clone):
-            outcome_of(model, example.call)
-        expected = outcome_of(original, example.call)
+        run_converted(clone, example.call)
+        with sandbox(self.prepared.source.model) as box:
+            box.run(example.call)
+            expected = box.run(example.call)
         second = replace(example, label="a second call", expected=expected)
         comparison = accumulator.run(clone, second)[1]
         if comparison.mismatch:

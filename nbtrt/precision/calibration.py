@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nbtrt.backend.preview import to_numpy
-from nbtrt.capture.snapshot import reference_mode
+from nbtrt.capture.running import reference_mode
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import OptionError
 from nbtrt.ir.graph import Graph, Value

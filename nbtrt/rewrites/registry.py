@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from nbtrt.core import torch_private
-from nbtrt.core.calls import same_value, signature_of
+from nbtrt.core.calls import signature_of
 from nbtrt.core.errors import OptionError
+from nbtrt.core.structure import same_value
 from nbtrt.ir.selection import find_op
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -19,9 +19,13 @@ from nbtrt.runtime.program import Step, Watcher
 
 
 class Executable(Protocol):
-    """Runs a call that its guard has checked: a `Program`, or a `HybridModule`."""
+    """Runs a checked call: a `Program`, `Specialisations` or a `HybridModule`."""
 
     device: torch.device
+
+    @property
+    def python(self) -> nn.Module | None:
+        """The module whose own Python runs around the parts, and whose state its calls change."""
 
     @property
     def engines(self) -> list[Engine]: ...
@@ -37,6 +41,10 @@ class Executable(Protocol):
     @property
     def is_one_engine(self) -> bool:
         """Whether a single engine computes it all, with no state."""
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a call may leave something behind for the next."""
 
     def kept_python(self) -> nn.Module | None:
         """A copy, in torch alone, of the module whose Python runs around the parts."""
@@ -67,6 +75,7 @@ class CompiledModel:
     # A loaded module has neither. The source is a `ModelSource`, a layer that this one cannot name.
     assignment: Assignment | None = None
     source: Any = None
+    names_read: frozenset[str] | None = None  # by the code that was traced; None if not known
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(args, kwargs)
@@ -81,6 +90,9 @@ class CompiledModel:
         swap: Callable[[Engine], Engine] = lambda engine: engine,
         device: torch.device | None = None,
     ) -> CompiledModel:
-        """A copy with state of its own. `swap` gives its engines; by default they are shared."""
-        guard = self.guard.on(device) if device else self.guard
+        """A copy with state of its own. `swap` gives its engines; by default they are shared.
+
+        So are the weights of any Python that it keeps, unless a `device` is given for them.
+        """
+        guard = self.guard.on(device) if device and device not in self.guard.devices else self.guard
         return replace(self, guard=guard, body=self.body.clone(swap, device))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtrt.core.errors import InputError
+from nbtrt.core.errors import GuardError, InputError
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.program import Watcher
 
@@ -22,16 +22,19 @@ class Dispatcher:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], watch: Watcher | None = None
     ) -> Any:
         for variant in self._variants:
+            checked = None
             try:
                 checked = variant.guard.check(args, kwargs)
+                return variant.body.run(args, kwargs, checked, watch)
             except InputError as miss:
+                # A program finds a broken guard before it has changed anything; Python may not.
+                if checked and not (isinstance(miss, GuardError) and variant.body.python is None):
+                    raise
                 if variant is not self._variants[-1]:
                     continue
                 if self._on_miss is None:
                     raise
                 # Without its traceback, which would keep the arguments alive in a cycle.
                 last_miss = miss.with_traceback(None)
-            else:
-                return variant.body.run(args, kwargs, checked, watch)
         assert self._on_miss is not None
         return self._on_miss(last_miss, args, kwargs)

@@ -11,15 +11,15 @@ import torch
 from torch import nn
 
 from nbtrt.backend.engine import Engine
-from nbtrt.capture.snapshot import copy_to, scratch_copy
-from nbtrt.core.calls import same_value
+from nbtrt.core import torch_private
 from nbtrt.core.errors import InputError
-from nbtrt.core.structure import map_tensors
-from nbtrt.core.torch_private import module_tables, plain_attributes, version_of
+from nbtrt.objects.copying import faithful_copy
+from nbtrt.objects.state import State
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.dispatcher import Dispatcher
+from nbtrt.runtime.in_torch import call_on
 from nbtrt.runtime.input_guard import CheckedCall
-from nbtrt.runtime.program import Watcher, plain_torch
+from nbtrt.runtime.program import Watcher
 
 Parts = Mapping[str, Sequence[CompiledModel]]
 
@@ -30,30 +30,19 @@ class _PartForward:
     def __init__(self, path: str, module: nn.Module, variants: Sequence[CompiledModel]) -> None:
         self.own = vars(module).get("forward")
         self._in_torch = _InTorch(path, module, self.own)
-        self._module, self._dispatcher = weakref.ref(module), Dispatcher(variants, self._in_torch)
+        self._dispatcher = Dispatcher(variants, self._in_torch)
         self.watch: Watcher | None = None
-        self._held = [_holdings(part) for part in module.modules()]
-        self._versions = [(x, version_of(x)) for x in (*module.parameters(), *module.buffers())]
-
-    def is_current(self) -> bool:
-        """False once the Python around it has changed something that its engines have baked in."""
-        module: Any = self._module()
-        if any(version_of(tensor) != version for tensor, version in self._versions):
-            return False
-        for part, (attributes, tensors) in zip(module.modules(), self._held, strict=False):
-            now, (parameters, buffers) = vars(part), module_tables(part)
-            if not all(now.get(k) is v or same_value(now.get(k), v) for k, v in attributes):
-                return False
-            if not all(parameters.get(k, buffers.get(k)) is x for k, x in tensors):
-                return False
-        return True
+        # False once the Python around it has changed something that its engines have baked in.
+        self.is_current: Callable[[], bool] = lambda: False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_current():
+        if torch_private.is_differentiating():
+            problem = "The model takes a gradient through it, which an engine cannot give."
+        elif not self.is_current():
+            problem = "Its weights, attributes or globals have changed since the conversion."
+        else:
             return self._dispatcher.run(args, kwargs, self.watch)
-        return self._in_torch(
-            InputError("The model has changed it since the conversion."), args, kwargs
-        )
+        return self._in_torch(InputError(problem), args, kwargs)
 
 
 class _InTorch:
@@ -72,25 +61,29 @@ class _InTorch:
         return (self._own or type(module).forward.__get__(module))(*args, **kwargs)
 
 
-def _holdings(module: nn.Module) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
-    attributes = plain_attributes(module)
-    attributes.pop("forward", None)
-    parameters, buffers = module_tables(module)
-    return list(attributes.items()), [*parameters.items(), *buffers.items()]
-
-
 class HybridModule:
     """A model whose own Python runs in torch, and calls engines where its submodules were."""
 
     steps = ()
     is_one_engine = False
+    has_state = True
 
     def __init__(self, module: nn.Module, parts: Parts, device: torch.device) -> None:
         """`module` is not copied: its parts are replaced, and calls change its state."""
-        self.module, self._parts, self.device = module, parts, device
+        self.python, self._parts, self.device = module, parts, device
         self._forwards = {p: _PartForward(p, module.get_submodule(p), v) for p, v in parts.items()}
         for path, forward in self._forwards.items():
             module.get_submodule(path).forward = forward
+        for path, forward in self._forwards.items():
+            part = module.get_submodule(path)
+            for tensor in (*part.parameters(), *part.buffers()):
+                torch_private.report_data_writes(tensor)
+            # Its own hooks run around the engines, and may change what they like.
+            forward.is_current = State(part, torch_private.forward_hooks(part)).is_unchanged
+
+    def __del__(self) -> None:
+        for forward in getattr(self, "_forwards", {}).values():
+            forward.is_current = lambda: False  # it holds the part, which holds the engines
 
     @property
     def parts(self) -> Parts:
@@ -101,9 +94,9 @@ class HybridModule:
     def engines(self) -> list[Engine]:
         return [e for variants in self._parts.values() for v in variants for e in v.body.engines]
 
-    def kept_python(self) -> nn.Module:
-        """A copy of the module as it stands, running in torch alone."""
-        module = scratch_copy(self.module)
+    def kept_python(self, device: torch.device | None = None) -> nn.Module:
+        """A copy of the module as it stands, in torch alone. On `device`, it owns its weights."""
+        module = faithful_copy(self.python, device=device, share_weights=device is None)
         for path, forward in self._forwards.items():
             attributes = vars(module.get_submodule(path))
             del attributes["forward"]
@@ -117,8 +110,7 @@ class HybridModule:
     ) -> HybridModule:
         parts = {path: [v.clone(swap, device) for v in found] for path, found in self.parts.items()}
         with torch.inference_mode(False):  # inference tensors have no version to watch
-            module = copy_to(self.kept_python(), device) if device else self.kept_python()
-        return HybridModule(module, parts, device or self.device)
+            return HybridModule(self.kept_python(device), parts, device or self.device)
 
     def run(
         self,
@@ -127,13 +119,6 @@ class HybridModule:
         checked: CheckedCall,
         watch: Watcher | None,
     ) -> Any:
-        # If any input is on our device, the others stay put: a model may want lengths on the CPU.
-        tensors = checked[0]
-        is_elsewhere = bool(tensors) and all(x.device != self.device for x in tensors)
-        if is_elsewhere:
-            args, kwargs = map_tensors(lambda x: x.to(self.device), (args, kwargs))
         for forward in self._forwards.values():
             forward.watch = watch
-        with plain_torch(self.device):
-            result = self.module(*args, **kwargs)
-        return map_tensors(lambda x: x.to(tensors[0].device), result) if is_elsewhere else result
+        return call_on(self.device, self.python, args, kwargs, checked.tensors)

@@ -6,19 +6,29 @@ import inspect
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from nbtrt.core.calls import Call, argument_names, dtype_name, frozen_copy, same_value
-from nbtrt.core.errors import InputError
-from nbtrt.core.structure import LEAF, TreeSpec, flatten
+from nbtrt.core.calls import Autocast, Call, argument_names, current_autocast, dtype_name
+from nbtrt.core.errors import GuardError, InputError
+from nbtrt.core.structure import LEAF, TreeSpec, flatten, same_value
+from nbtrt.objects.holders import holders_of
+from nbtrt.objects.state import Fingerprint
 from nbtrt.shapes.mismatch import explain_mismatch
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
 
-CheckedCall = tuple[list[torch.Tensor], int, Point]  # the tensors, their profile, and the sizes
 _REMEMBERED = 4096
+
+
+class CheckedCall(NamedTuple):
+    """A call as its guard has taken it apart."""
+
+    tensors: list[torch.Tensor]
+    profile: int
+    point: Point
+    objects: list[Any] | None = None  # its containers and leaves, if the model changes any
 
 
 @dataclass(eq=False)
@@ -32,6 +42,8 @@ class InputGuard:
     space: ShapeSpace
     devices: tuple[torch.device, ...] = (torch.device("cpu"),)
     key_order: list[str] | None = None  # set if the model reads a dict in order
+    autocast: Autocast | None = ()  # None if any will do
+    gives_objects: bool = False  # the executable writes changes back into the arguments
     _bindings: dict[object, Any] = field(default_factory=dict, init=False)
     _accepted: dict[object, tuple[int, Point]] = field(default_factory=dict, init=False)
 
@@ -39,16 +51,18 @@ class InputGuard:
         self._paths = [p for name, layout in self.layouts.items() for p in layout.paths(name)]
         self._tensor_places = [i for i, path in enumerate(self._paths) if path in self.dtypes]
         self._frozen_places = [(i, p) for i, p in enumerate(self._paths) if p in self.frozen]
+        self._prints = {p: Fingerprint(x) for p, x in self.frozen.items() if holders_of(x)}
 
     @classmethod
     def of(cls, call: Call, space: ShapeSpace, devices: Sequence[torch.device]) -> InputGuard:
         return cls(
             call.signature,
             {name: flatten(value)[1] for name, value in call.arguments.items()},
-            {p: frozen_copy(x) for p, x in call.leaves.items() if not isinstance(x, torch.Tensor)},
+            {p: x for p, x in call.leaves.items() if not isinstance(x, torch.Tensor)},
             {path: tensor.dtype for path, tensor in call.tensors.items()},
             space,
             tuple(dict.fromkeys([torch.device("cpu"), *devices])),
+            autocast=call.autocast,
         )
 
     def on(self, device: torch.device) -> InputGuard:
@@ -65,7 +79,7 @@ class InputGuard:
             if "." in name or (name in self.signature.parameters and self._is_positional(name))
         ]
         args = tuple(arguments.pop(name) for name in positional)
-        return Call(self.signature, args, arguments)
+        return Call(self.signature, args, arguments, self.autocast or ())
 
     def _is_positional(self, name: str) -> bool:
         kind = self.signature.parameters[name].kind
@@ -82,14 +96,17 @@ class InputGuard:
             if not same_value(given[place], default):
                 self._refuse_change(name, given[place], default)
         leaves: list[Any] = []
+        objects: list[Any] | None = [] if self.gives_objects else None
         for place, name, layout, default in wanted:
             value = default if place is None else given[place]
-            if layout is LEAF:
+            if layout is LEAF and objects is None:
                 leaves.append(value)
-            elif not layout.collect(value, leaves):
+            elif not layout.collect(value, leaves, objects):
                 self._refuse_nesting(name, value)
         for place, path in self._frozen_places:
-            if not same_value(leaves[place], self.frozen[path]):
+            if not (
+                same_value(leaves[place], self.frozen[path]) or self._is_like(path, leaves[place])
+            ):
                 self._refuse_change(path, leaves[place], self.frozen[path])
         if self.key_order:
             self._check_order(Call(self.signature, args, kwargs), self.key_order)
@@ -98,7 +115,27 @@ class InputGuard:
             key = tuple([(x.shape, x.dtype, x.device, x.layout) for x in tensors])
         except (AttributeError, RuntimeError):
             key = None
-        return tensors, *(self._accepted.get(key) or self._accept(key, tensors))
+        profile, point = self._accepted.get(key) or self._accept(key, tensors)
+        if self.autocast is not None and current_autocast() != self.autocast:
+            self._check_autocast(self.autocast, tensors)
+        return CheckedCall(tensors, profile, point, objects)
+
+    def _is_like(self, path: str, value: Any) -> bool:
+        """An object is held as a copy, so that a later change to the caller's is seen as one."""
+        return path in self._prints and Fingerprint(value) == self._prints[path]
+
+    def _check_autocast(self, converted: Autocast, tensors: list[torch.Tensor]) -> None:
+        kind = "cuda" if any(x.is_cuda for x in tensors) else "cpu"
+        now, then = (dict(each).get(kind) for each in (current_autocast(), converted))
+        if now is not then:
+            now_text, then_text = (
+                f"under autocast to {dtype_name(d)}" if d else "without autocast"
+                for d in (now, then)
+            )
+            raise GuardError(
+                f"It is called {now_text}, but was converted {then_text}.",
+                "Convert and call under the same autocast; --precision sets what runs inside.",
+            )
 
     def _bind(self, form: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
         """Where each argument of the example stands in a call of this form, and what is new."""
@@ -124,6 +161,11 @@ class InputGuard:
             )
 
     def _refuse_change(self, name: str, came: object, frozen: object) -> NoReturn:
+        if type(came) is type(frozen) and holders_of(came):
+            raise InputError(
+                f"{name} is not as it was at the conversion, and only tensors can change. Convert "
+                "again with it as it is now, or pass what varies as tensors."
+            )
         if isinstance(came, torch.Tensor):
             cure = f"Convert again with a tensor for {name} in the example call"
             cure += f", and --shape {name} SPEC if its shape varies."

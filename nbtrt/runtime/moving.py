@@ -87,7 +87,7 @@ def retargeted(
 def _resized(segments: Sequence[SegmentRow], moved: CompiledModel) -> Iterator[SegmentRow]:
     """The rows with the sizes of the rebuilt plans."""
     # A model converted by parts lists its rows in call order, which its engines are not in.
-    engines = iter(() if moved.body.parts else moved.body.engines)
+    engines = iter(() if moved.body.python else moved.body.engines)
     for row in segments:
         engine = next(engines, None) if row.runs_in == "tensorrt" else None
         if engine is None:

@@ -14,11 +14,14 @@ import torch
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.preview import MissingKernel
 from nbtrt.core import torch_private
-from nbtrt.core.errors import ExecutionError, InputError, first_line
-from nbtrt.core.structure import TreeSpec
+from nbtrt.core.errors import ExecutionError, GuardError, InputError, first_line
+from nbtrt.core.structure import RESULT, TreeSpec
 from nbtrt.ir.engine_spec import Feed
 from nbtrt.ir.graph import Graph, Op, Value
 from nbtrt.ir.interpreter import Values, last_uses, resolve, run_op
+from nbtrt.objects.copying import faithful_copy
+from nbtrt.objects.holders import holders_of
+from nbtrt.objects.views import span
 from nbtrt.runtime.input_guard import CheckedCall
 from nbtrt.shapes.sizes import Size, evaluate
 
@@ -47,6 +50,8 @@ Watcher = Callable[[Step, Values, dict[str, Any]], contextlib.AbstractContextMan
 class Program:
     """A graph as engines and torch ops in a fixed order, with the buffers that its calls update."""
 
+    python = None
+
     def __init__(
         self,
         graph: Graph,
@@ -69,6 +74,8 @@ class Program:
         self._freed = last_uses(self.steps, kept)
         self._complex = {name for name, kind in graph.types.items() if kind.dtype.is_complex}
         self._written_inputs = [name for name in graph.updates if name in graph.inputs]
+        # Results that are no tensors are constants, and the caller may write into an array.
+        self._fresh = [i for i, x in enumerate(graph.outputs) if holders_of(x) and not callable(x)]
         self._lock = threading.Lock() if self.state else None
         made_by_engines = {n for s in steps if isinstance(s, EngineStep) for n in s.results}
         self._is_plain = not (torch_ops or graph.updates) and all(
@@ -86,6 +93,10 @@ class Program:
     @property
     def is_one_engine(self) -> bool:
         return len(self.steps) == len(self.engines) == 1 and not self.graph.updates
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.state)
 
     def kept_python(self) -> None:
         return None
@@ -110,7 +121,7 @@ class Program:
         watch: Watcher | None,
     ) -> Any:
         """The guard has already taken the tensors out of `args` and `kwargs`."""
-        tensors, profile, point = checked
+        tensors, profile, point, objects = checked
         if self._is_plain:
             leaves = self._run(tensors, profile, point, watch)
         else:
@@ -124,7 +135,10 @@ class Program:
                 else x
                 for i, x in enumerate(leaves)
             ]
-        return self.layout.build(iter(leaves))
+        for index in self._fresh:
+            leaves[index] = faithful_copy(leaves[index])
+        result = self.layout.build(iter(leaves), objects)
+        return result if objects is None else result[RESULT]
 
     def _run(
         self,
@@ -185,7 +199,12 @@ class Program:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError) as error:
-            where = f"{op.origin.op} at {op.origin.line}" if op.origin else "A check of sizes"
+            if op.origin is None:
+                raise GuardError(
+                    f"The trace assumed of a size that depends on data that {first_line(error)}.",
+                    "Convert again with this call as the example.",
+                ) from None
+            where = f"{op.origin.op} at {op.origin.line}"
             raise ExecutionError(f"{where} failed in torch: {first_line(error)}") from error
 
     def _apply_updates(self, tensors: Sequence[torch.Tensor], values: Values) -> None:
@@ -230,10 +249,6 @@ def _device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    def span(x: torch.Tensor) -> tuple[int, int]:
-        reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr(), x.data_ptr() + (reach + 1) * x.element_size() * bool(x.numel())
-
     (a, b), (c, d) = span(first), span(second)
     return a < d and c < b
 

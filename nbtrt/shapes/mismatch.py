@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from nbtrt.core.formatting import format_shapes
 from nbtrt.shapes.ranges import Range
 from nbtrt.shapes.space import Place, Shapes, ShapeSpace
 from nbtrt.shapes.spec import AxisSpec, format_spec
@@ -60,6 +61,11 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
 
     numbers = range(len(space.profiles))
     nearest = min(numbers, key=lambda number: len(outside(number)))
+    if not outside(nearest):
+        return (
+            f"At {format_shapes(shapes)} the model takes a path that was not traced.",
+            "Convert again with narrower ranges around that size.",
+        )
     name, axis = outside(nearest)[0]
     allowed = " or ".join(dict.fromkeys(span(n, (name, axis)).in_words() for n in numbers))
     widened = space.as_text()

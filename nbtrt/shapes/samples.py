@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -12,8 +12,10 @@ from nbtrt.shapes.space import ShapeSpace
 
 
 def resized(call: Call, shapes: Mapping[str, Sequence[int]]) -> Call:
-    """Each tensor cut or repeated to its new shape, so token ids and masks keep their meaning."""
-    return call.with_tensors(resized_tensor(x, shapes[name]) for name, x in call.tensors.items())
+    """Each tensor cut or repeated by whole rows, so token ids and masks keep their meaning."""
+    if all(tuple(shapes[name]) == shape for name, shape in call.shapes.items()):
+        return call
+    return call.derived(resized_tensor(x, shapes[name]) for name, x in call.tensors.items())
 
 
 def resized_tensor(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -26,10 +28,65 @@ def resized_tensor(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
-def varied(call: Call, seed: int = 1) -> Call:
-    generator = torch.Generator().manual_seed(seed)
-    return call.with_tensors(
-        _varied(x.cpu(), generator).to(x.device) for x in call.tensors.values()
+def refitted(call: Call, shapes: Mapping[str, Sequence[int]]) -> Iterator[Call]:
+    """Resized, with whole numbers taken for positions on a resized axis: indices, then lengths.
+
+    They keep their order and their share of that axis, so offsets still rise and stay inside it.
+    """
+    changes = {
+        (old, new)
+        for name, shape in call.shapes.items()
+        for old, new in zip(shape, shapes[name], strict=True)
+        if old != new and old
+    }
+    if changes and any(_whole_columns(x).any() for x in call.tensors.values()):
+        for rounding in (torch.floor, torch.ceil):
+            tensors = call.tensors.items()
+            yield call.derived(
+                _refitted(x, shapes[n], sorted(changes), rounding) for n, x in tensors
+            )
+
+
+def _refitted(
+    tensor: torch.Tensor,
+    shape: Sequence[int],
+    changes: Sequence[tuple[int, int]],
+    rounding: Callable[[torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    is_whole = _whole_columns(tensor)
+    if not is_whole.any():
+        return resized_tensor(tensor, shape)
+    low, high = (float(end) for end in tensor[..., is_whole].aminmax())
+    if tensor.dim() == 1 and ((tensor.diff() >= 0).all() or (tensor.diff() <= 0).all()):
+        made = tensor[torch.linspace(0, len(tensor) - 1, shape[0]).round().long()]
+    else:
+        made = resized_tensor(tensor, shape)
+    fitting = [(old, new) for old, new in changes if low >= 0 and high <= old]
+    is_mask = high <= 1 and tensor.dim() > 1 and bool(is_whole.all())
+    if not fitting or is_mask:
+        return made
+    # An axis of its own says how many there are; the numbers refer to another.
+    own = set(zip(tensor.shape, shape, strict=True))
+    old, new = min(fitting, key=lambda change: change in own)
+    moved = rounding(made.double() * new / old).to(made.dtype)
+    return torch.where(_whole_columns(made), moved, made)
+
+
+def _whole_columns(tensor: torch.Tensor) -> torch.Tensor:
+    """Along the last axis, where it holds only whole numbers, as the image index of a box does."""
+    if not tensor.numel() or not tensor.dim() or tensor.dtype is torch.bool or tensor.is_complex():
+        return tensor.new_zeros((), dtype=torch.bool)
+    is_whole = (tensor == tensor.round()) & (tensor.abs() < 2**31)
+    return is_whole.reshape(-1, tensor.shape[-1]).all(0)
+
+
+def varied(call: Call, keep_integers: bool = False) -> Call:
+    generator = torch.Generator().manual_seed(1)
+    return call.derived(
+        x
+        if keep_integers and not (x.is_floating_point() or x.is_complex())
+        else _varied(x.cpu(), generator).to(x.device)
+        for x in call.tensors.values()
     )
 
 
@@ -41,14 +98,15 @@ def _varied(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     low, high = (float(end) for end in tensor.aminmax())
     if not tensor.is_floating_point() or _is_mask_or_index(tensor, low, high):
         return _rearranged(tensor, low, high)
-    jitter = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
     if low == high:  # torch.ones and torch.zeros are common examples, and hide most faults
+        jitter = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype)
         return low * (1 - jitter / 2) if low else jitter
-    flat = tensor.reshape(-1)
-    moved = (
-        flat.flip(0).roll(int(torch.randint(len(flat), (), generator=generator))).view(tensor.shape)
-    )
-    return torch.lerp(moved, tensor, jitter / 4)  # a blend stays within the example's range
+    # A blend of whole rows keeps what holds within each: ordered corners, a sum of one.
+    dim = next(d for d in range(tensor.dim()) if (tensor != tensor.narrow(d, 0, 1)).any())
+    count = tensor.shape[dim]
+    shares = torch.rand(count, *[1] * (tensor.dim() - dim - 1), generator=generator) / 3
+    blend = torch.lerp(tensor.roll(1, dim), tensor, shares.to(tensor.dtype))
+    return torch.where(_whole_columns(tensor), tensor, blend)
 
 
 def _is_mask_or_index(tensor: torch.Tensor, low: float, high: float) -> bool:
@@ -65,6 +123,10 @@ def _is_mask_or_index(tensor: torch.Tensor, low: float, high: float) -> bool:
 def _rearranged(tensor: torch.Tensor, low: float, high: float) -> torch.Tensor:
     if tensor.dim() == 0:
         return tensor
+    if tensor.dim() == 1 and (
+        (tensor[1:] >= tensor[:-1]).all() or (tensor[1:] <= tensor[:-1]).all()
+    ):
+        return tensor  # offsets, or sorted lengths
     moved = tensor.roll(1, 0)
     if low == high == 1 and tensor.dim() == 2 and tensor.shape[1] > 1:  # a mask that hides nothing
         moved[-1, -(tensor.shape[1] // 2) :] = 0
@@ -78,14 +140,12 @@ def zero_indices(call: Call) -> Call:
     def is_index(x: torch.Tensor) -> bool:
         return x.dtype in (torch.int32, torch.int64) and bool((x > 1).any())
 
-    return call.with_tensors(
-        torch.zeros_like(x) if is_index(x) else x for x in call.tensors.values()
-    )
+    return call.derived(torch.zeros_like(x) if is_index(x) else x for x in call.tensors.values())
 
 
 def scaled(call: Call, factor: float) -> Call:
     tensors = call.tensors.values()
-    return call.with_tensors(x * factor if x.is_floating_point() else x for x in tensors)
+    return call.derived(x * factor if x.is_floating_point() else x for x in tensors)
 
 
 def odd_point(profile: Profile, ceiling: Point) -> Point:
@@ -110,9 +170,15 @@ def points_to_check(
     for number, profile in enumerate(space.profiles if space.profiles[0] else ()):
         prefix = f"profile {number} " if len(space.profiles) > 1 else ""
         low, high = corner(profile, "min"), corner(profile, "max")
+        if not is_affordable(low):
+            notes.append(
+                f"Unchecked: the {prefix}min, {space.describe_point(low)}, costs too much to run."
+            )
+            continue
         reachable = _shrunk(profile, high, is_affordable)
         points.append((f"{prefix}min", low))
-        points.append((f"{prefix}an odd size", odd_point(profile, reachable)))
+        odd = odd_point(profile, reachable)
+        points += [(f"{prefix}an odd size", odd)] if is_affordable(odd) else []
         if reachable == high:
             points.append((f"{prefix}max", high))
             continue
@@ -122,7 +188,7 @@ def points_to_check(
         points += [(f"{prefix}max of {space.describe(name)}", p) for name, p in alone.items()]
         sizes = ", ".join(f"{space.describe(n)} at {reachable[n]} of {high[n]}" for n in profile)
         notes.append(f"The {prefix}max costs too much to run, so it was checked with {sizes}.")
-    return points, notes
+    return [(label, space.nearest(point)) for label, point in points], notes
 
 
 def _shrunk(profile: Profile, point: Point, is_affordable: Callable[[Point], bool]) -> Point:

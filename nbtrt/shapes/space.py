@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nbtrt.core.errors import ShapeError, did_you_mean
+from nbtrt.shapes import regions
 from nbtrt.shapes.ranges import Point, Range, fits
+from nbtrt.shapes.sizes import Expression, evaluate, substitute
 from nbtrt.shapes.spec import AxisSpec, Spec, format_spec
 
 Shapes = Mapping[str, Sequence[int]]
@@ -24,6 +26,7 @@ class ShapeSpace:
 
     axes: dict[str, tuple[int | str, ...]]
     profiles: tuple[dict[str, Range], ...]
+    condition: Expression = True  # on the symbols, for a trace that holds at only some sizes
 
     def places(self, name: str) -> list[Place]:
         return [
@@ -36,6 +39,9 @@ class ShapeSpace:
     def describe(self, name: str) -> str:
         owner, index = self.places(name)[0]
         return f"axis {index} of {owner}" + (f" ({name})" if is_named(name) else "")
+
+    def describe_point(self, point: Mapping[str, int]) -> str:
+        return ", ".join(f"{self.describe(name)} at {size}" for name, size in point.items())
 
     def shapes_at(self, point: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
         return {
@@ -54,7 +60,7 @@ class ShapeSpace:
         if not any(point.keys() == p.keys() and fits(point, p) for p in self.profiles):
             return None
         given = {owner: tuple(shapes[owner]) for owner in self.axes}
-        return point if self.shapes_at(point) == given else None
+        return point if self.shapes_at(point) == given and evaluate(self.condition, point) else None
 
     def profile_for(self, point: Point) -> int:
         """Of the profiles that take `point`, the one tuned nearest to it."""
@@ -82,6 +88,30 @@ class ShapeSpace:
 
     def as_text(self) -> list[dict[str, str]]:
         return [{name: format_spec(spec) for name, spec in p.items()} for p in self.specs()]
+
+    def pinned(self, sizes: Mapping[str, int]) -> ShapeSpace:
+        """The space in which those symbols are numbers."""
+        return ShapeSpace(
+            {
+                owner: tuple(sizes.get(a, a) if isinstance(a, str) else a for a in axes)
+                for owner, axes in self.axes.items()
+            },
+            tuple({n: span for n, span in p.items() if n not in sizes} for p in self.profiles),
+            substitute(self.condition, sizes),
+        )
+
+    def where(self, test: Expression) -> ShapeSpace | None:
+        """The part of it in which `test` holds, with ranges to match; None if there is none."""
+        condition = regions.all_of([self.condition, test])
+        found = (regions.narrowed(condition, profile) for profile in self.profiles)
+        profiles = tuple(profile for profile in found if profile is not None)
+        return ShapeSpace(self.axes, profiles, condition) if profiles else None
+
+    def nearest(self, point: Point) -> Point:
+        """The nearest point of its profile at which the condition holds."""
+        if self.condition is True:
+            return point
+        return regions.nearest_where(self.condition, self.profiles[self.profile_for(point)], point)
 
     def tied(self, first: str, second: str) -> ShapeSpace:
         """The space in which two symbols are one."""

@@ -63,8 +63,13 @@ def write(converted: CompiledModel, folder: str | os.PathLike[str]) -> Path:
             "writable folder with enough space."
         ) from None
     if not is_complete:
+        why = (
+            "This model has engines for each of several sets of sizes"
+            if "" in body.parts
+            else "Part of this model runs in torch"
+        )
         warnings.warn(
-            "Part of this model runs in torch, so the exported engines alone do not compute it. "
+            f"{why}, so no exported engine computes it alone. "
             "model.json lists the segments; .save() keeps the whole.",
             stacklevel=3,
         )

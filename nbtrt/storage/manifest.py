@@ -11,11 +11,12 @@ from torch import nn
 
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
-from nbtrt.capture.snapshot import copy_to, snapshot
+from nbtrt.capture.snapshot import snapshot
 from nbtrt.core import limits
 from nbtrt.core.errors import FileError
 from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings
+from nbtrt.core.structure import ResultAndArguments
 from nbtrt.ir.codec import decode, decode_signature, encode, encode_signature, is_plain
 from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
 from nbtrt.ir.graph import Graph, Line, Op, OpOrigin, TensorType
@@ -24,6 +25,7 @@ from nbtrt.runtime.compiled import CompiledModel, Executable
 from nbtrt.runtime.hybrid import HybridModule
 from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.runtime.program import EngineStep, Program, Step
+from nbtrt.runtime.specialisations import Specialisations
 from nbtrt.shapes.ranges import Range
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.shapes.spec import parse_profiles
@@ -43,10 +45,14 @@ def describe(converted: CompiledModel, writer: Writer) -> dict[str, Any]:
         "key_order": guard.key_order,
         "axes": guard.space.axes,
         "profiles": [{n: astuple(span) for n, span in p.items()} for p in guard.space.profiles],
+        "condition": encode(guard.space.condition),
+        "autocast": encode(guard.autocast),
         "settings": settings,
         "attributes": encode({k: v for k, v in converted.attributes.items() if is_plain(v)}),
         "report": converted.report.to_dict(),
     }
+    if variants := body.parts.get(""):
+        return described | {"specialisations": [describe(v, writer) for v in variants]}
     if (module := body.kept_python()) is None:
         return described | {"program": _describe_program(cast(Program, body), writer)}
     tensors = (*module.named_parameters(), *module.named_buffers())
@@ -134,9 +140,15 @@ def restore(
         decode(data["dtypes"]),
         _space(data),
         key_order=data["key_order"],
+        autocast=decode(data.get("autocast", None if "python" in data else {"tuple": []})),
     )
     if "program" in data:
-        body: Executable = _restore_program(data["program"], reader, target, settings)
+        program = _restore_program(data["program"], reader, target, settings)
+        guard.gives_objects = program.layout.kind is ResultAndArguments
+        body: Executable = program
+    elif "specialisations" in data:
+        each = data["specialisations"]
+        body = Specialisations([restore(v, reader, target, placement, None) for v in each])
     else:
         python = data["python"]
         own = _with_saved_state(module, python, reader)
@@ -153,6 +165,7 @@ def _space(data: dict[str, Any]) -> ShapeSpace:
     space = ShapeSpace(
         {name: tuple(axes) for name, axes in data["axes"].items()},
         tuple({name: Range(*span) for name, span in p.items()} for p in data["profiles"]),
+        decode(data.get("condition", True)),
     )
     if not 1 <= len(space.profiles) <= limits.MAX_PROFILES:
         raise ValueError(f"it has {len(space.profiles)} profiles")
@@ -169,7 +182,7 @@ def _with_saved_state(
             "holds no code. Pass an instance: nbtrt.load(path, module=model). Its weights do not "
             "matter."
         )
-    own = copy_to(snapshot(module), torch.device("cpu"))
+    own = snapshot(module, torch.device("cpu"))
     held = dict((*own.named_parameters(), *own.named_buffers()))
     saved = {name: reader.tensor(place) for name, place in python["state"].items()}
     paths = {path for path, _ in own.named_modules()}
@@ -184,7 +197,10 @@ def _with_saved_state(
             f"was passed differs in {odd[0]}. Pass a module of the same class and configuration."
         )
     for name, tensor in held.items():
-        tensor.data = saved[name]
+        if tensor.dtype is saved[name].dtype and 0 not in tensor.stride():
+            tensor.detach().copy_(saved[name])  # in place, for whatever views it
+        else:
+            tensor.data = saved[name]
     return own
 
 

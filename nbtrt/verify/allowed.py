@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import nn
 
-from nbtrt.capture.lines import line_of
+from nbtrt.capture.sandbox import Outcome
+from nbtrt.capture.screening import Refused, TooLarge
 from nbtrt.core.calls import Call
-from nbtrt.core.errors import ShapeError, first_line
+from nbtrt.core.errors import ShapeError
 from nbtrt.ir.graph import Condition
+from nbtrt.shapes.mismatch import shape_flags
 from nbtrt.shapes.ranges import Point, Range, counterexample, grid
 from nbtrt.shapes.sizes import Size, evaluate, evaluate_over, substitute, symbol, symbols_in
 from nbtrt.shapes.space import ShapeSpace, resolve
-from nbtrt.verify.reference import Rejected, Sample, sample_at
+from nbtrt.verify.reference import Rejected, Sample, derive, run_original
 
 _USUAL_STEPS = (2, 3, 4, 7, 8, 14, 16, 32, 64)
 
@@ -24,6 +27,14 @@ class NarrowerRange(ShapeError):
     """The model allows only `allowed` on the axis."""
 
     allowed: Range | None = None
+
+
+class Unchecked(Exception):
+    """No input of these sizes could be run, which says nothing against the model or the range."""
+
+
+class OverBudget(Unchecked):
+    """A smaller size may do."""
 
 
 @dataclass
@@ -35,20 +46,79 @@ class RangeCheck:
     space: ShapeSpace
     conditions: list[Condition] = field(default_factory=list)
     vary: bool = True  # give samples other values, not only other sizes
+    real: Sequence[Call] = ()  # further calls of the user's
+    most_elements: float = math.inf  # in one tensor
+    reads_values: bool = False  # the graph of those conditions has sizes that depend on data
+    notes: list[str] = field(default_factory=list)  # on the sizes that went unchecked
+
+    @property
+    def start(self) -> Point:
+        """The example's sizes."""
+        return {
+            axis: size
+            for name, axes in self.space.axes.items()
+            for axis, size in zip(axes, self.example.shapes[name], strict=True)
+            if isinstance(axis, str)
+        }
 
     def sample(self, point: Point, label: str = "") -> Sample:
-        """Raises a ShapeError that says what the model allows, if it fails at `point`."""
+        """Raises Unchecked; or, if the sizes are at fault, a ShapeError with those allowed."""
+        shapes = self.space.shapes_at(point)
+        for call in self.real if shapes != self.example.shapes else ():
+            if call.shapes == shapes:
+                call = call.placed_like(self.example)
+                return Sample(label, call, point, run_original(self.module, call))
         try:
-            return sample_at(self.module, self.example, self.space, point, label, self.vary)
+            call, outcome = self._derive(point)
+        except Refused as refused:
+            raise (OverBudget if isinstance(refused, TooLarge) else Unchecked)(
+                *refused.args
+            ) from None
         except Rejected as rejected:
-            assert rejected.__cause__ is not None
-            raise self._narrower(point, rejected.__cause__) from None
+            if self._is_due_to_sizes(rejected, point):
+                raise self._narrower(point, str(rejected)) from None
+            raise Unchecked(f"on the inputs that nbtrt derived, {rejected}") from None
+        return Sample(label, call, point, outcome, is_derived=True)
 
-    def _works(self, point: Point) -> bool:
+    def sample_if_possible(self, point: Point, label: str = "") -> Iterator[Sample]:
         try:
-            sample_at(self.module, self.example, self.space, point, "")
-        except Rejected:
-            return False
+            yield self.sample(point, label)
+        except Unchecked as unchecked:
+            self.note_unchecked(point, unchecked)
+
+    def note_unchecked(self, point: Point, why: Unchecked) -> None:
+        sizes = self.space.describe_point(point) if point != self.start else "other values"
+        cure = (
+            ""
+            if isinstance(why, OverBudget)
+            else " To check that, add a real call to the cell, or pass one in calibration=."
+        )
+        self.notes.append(f"Unchecked with {sizes}: {why}.{cure}")
+
+    def _derive(self, point: Point) -> tuple[Call, Outcome]:
+        shapes = self.space.shapes_at(point)
+
+        def distance(call: Call) -> float:
+            pairs = (zip(call.shapes[name], shape, strict=True) for name, shape in shapes.items())
+            return sum(abs(math.log((a + 1) / (b + 1))) for pair in pairs for a, b in pair)
+
+        nearest = min((self.example, *self.real), key=distance).placed_like(self.example)
+        return derive(self.module, nearest, shapes, self.vary, self.most_elements)
+
+    def _is_due_to_sizes(self, rejected: Rejected, point: Point) -> bool:
+        if self.reads_values:
+            return rejected.is_due_to_sizes
+        broken = (c.line for c in self.conditions if not evaluate(c.test, self.start | point))
+        return rejected.is_due_to_sizes or rejected.line in broken
+
+    def works(self, point: Point) -> bool:
+        """False only if the model fails there because of the sizes."""
+        try:
+            self._derive(point)
+        except Refused:
+            return True
+        except Rejected as rejected:
+            return not self._is_due_to_sizes(rejected, point)
         return True
 
     def _changed_fixed_axis(self, cause: str) -> ShapeError | None:
@@ -59,7 +129,7 @@ class RangeCheck:
                 if isinstance(size, str) or size == shapes[name][index]:
                     continue
                 changed = shapes | {name: (*shapes[name][:index], size, *shapes[name][index + 1 :])}
-                if not RangeCheck(self.module, self.example, resolve([], changed))._works({}):
+                if not RangeCheck(self.module, self.example, resolve([], changed)).works({}):
                     return ShapeError(
                         f"The model does not run with axis {index} of {name} at {size}: {cause}\n"
                         f"Set it back to {shapes[name][index]}, or change that line.",
@@ -67,19 +137,12 @@ class RangeCheck:
                     )
         return None
 
-    def _narrower(self, point: Point, error: BaseException) -> ShapeError:
-        space = self.space
-        cause = f"{line_of(error)} raises {type(error).__name__}: {first_line(error, 200)}"
+    def _narrower(self, point: Point, cause: str) -> ShapeError:
+        space, good = self.space, self.start
         if fixed := self._changed_fixed_axis(cause):
             return fixed
-        good = {
-            axis: size
-            for name, axes in space.axes.items()
-            for axis, size in zip(axes, self.example.shapes[name], strict=True)
-            if isinstance(axis, str)
-        }
         moved = [name for name in point if point[name] != good[name]]
-        alone = next((n for n in moved if not self._works(good | {n: point[n]})), None)
+        alone = next((n for n in moved if not self.works(good | {n: point[n]})), None)
         broken = [
             c.test
             for c in self.conditions
@@ -87,7 +150,7 @@ class RangeCheck:
         ]
         tangled = next((t for t in broken if t.op == "eq" and len(symbols_in(t)) > 1), None)
         if alone is None or (tangled and is_plain_equality(tangled)):
-            sizes = ", ".join(f"{space.describe(name)} at {point[name]}" for name in point)
+            sizes = space.describe_point(point)
             shapes = ", ".join(f"{name} {shape}" for name, shape in space.shapes_at(point).items())
             return ShapeError(
                 f"The model does not run with {sizes or shapes}: {cause}\n"
@@ -100,8 +163,8 @@ class RangeCheck:
             for name, span in profile.items()
         }
         allowed, place = fitting[alone], space.places(alone)[0]
-        specs = ShapeSpace(space.axes, (fitting,)).as_text()[0]
-        flags = " ".join(f"--shape {name} {spec}" for name, spec in specs.items())
+        profiles = tuple(fitting if other is profile else other for other in space.profiles)
+        flags = shape_flags(ShapeSpace(space.axes, profiles).as_text())
         verb = (
             f"fixes {{}} at {allowed.min}"
             if len(allowed) == 1
@@ -120,7 +183,7 @@ class RangeCheck:
         """The sizes of one axis, around a good one, that the model takes."""
 
         def works(size: int) -> bool:
-            return self._works(good | {name: size})
+            return self.works(good | {name: size})
 
         others = {other: size for other, size in good.items() if other != name}
         tests = [substitute(c.test, others) for c in self.conditions if name in symbols_in(c.test)]

@@ -2,61 +2,28 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbtrt.backend import flavours
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
+from nbtrt.capture.sandbox import Outcome
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import ExecutionError
 from nbtrt.core.report_rows import Accuracy, Check, OutputError
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.core.torch_private import version_of
 from nbtrt.ir.graph import Graph
+from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes.ranges import Point, corner
 from nbtrt.shapes.samples import points_to_check
-from nbtrt.shapes.space import ShapeSpace
-from nbtrt.verify.allowed import RangeCheck
+from nbtrt.verify.allowed import OverBudget, RangeCheck, Unchecked
+from nbtrt.verify.budget import SMALL_INPUT_SHARE, SMALL_SHARE, affordability
 from nbtrt.verify.compare import Comparison, compare, worst
-from nbtrt.verify.ranges import element_counts
-from nbtrt.verify.reference import Outcome, Sample, outcome_of
+from nbtrt.verify.reference import Sample, run_converted
 from nbtrt.verify.rounding import RoundingJudge
-
-# The most elements that one check may compute: in all (ResNet-50 on 32 images), and in one tensor.
-_TOTAL_ELEMENTS, _TENSOR_ELEMENTS = 2**30 * 1.25, 2**26
-_INPUT_ELEMENTS = 2**23
-# The share of those limits for samples on which every node is measured. Without a graph, an input
-# may be token ids, each of which becomes thousands of elements.
-_SMALL_SHARE, _SMALL_INPUT_SHARE = 2**-5, 2**-12
-
-
-def affordability(
-    space: ShapeSpace, example: Point, graph: Graph | None, share: float = 1.0
-) -> Callable[[Point], bool]:
-    """Whether a check at a point is within `share` of the limits, or twice the example's cost."""
-
-    def cost(point: Point) -> float:
-        if graph is None:
-            return sum(map(math.prod, space.shapes_at(point).values())) / _INPUT_ELEMENTS
-        counts = [*element_counts(graph, point), *_score_counts(graph, point)]
-        return max(sum(counts) / _TOTAL_ELEMENTS, max(counts, default=0) / _TENSOR_ELEMENTS)
-
-    limit = max(share, 2 * cost(example))
-    return lambda point: cost(point) <= limit
-
-
-def _score_counts(graph: Graph, point: Point) -> Iterator[int]:
-    """Attention is one op, but the preview holds its scores: one for each query and key."""
-    for op in graph.ops:
-        is_attention = op.is_built_in and "attention" in str(op.target) and op.argument("key")
-        if is_attention and graph.symbols_of(op) <= point.keys():
-            query, key = (
-                graph.types[op.argument(n).name].shape_at(point) for n in ("query", "key")
-            )
-            yield math.prod(query[:-1]) * key[-2]
 
 
 @dataclass
@@ -87,9 +54,28 @@ class VerificationInputs:
     def __iter__(self) -> Iterator[Sample]:
         yield from list(self.ready)
         while self.pending:
-            label, point = self.pending.pop(0)
-            self.ready.append(self.ranges.sample(point, label))
-            yield self.ready[-1]
+            yield from self._made(*self.pending.pop(0))
+
+    def _made(self, label: str, point: Point) -> list[Sample]:
+        """The sample there; or nearer to the example, if that turns out to need too much memory."""
+        ranges, start, wanted = self.ranges, self.ready[0].point, point
+        profile = ranges.space.profiles[ranges.space.profile_for(point)]
+        while True:
+            try:
+                self.ready.append(
+                    ranges.sample(point, label if point == wanted else f"towards {label}")
+                )
+                return self.ready[-1:]
+            except Unchecked as unchecked:
+                if point == wanted:
+                    ranges.note_unchecked(point, unchecked)
+                halved = {
+                    n: profile[n].nearest(max(size // 2, min(size, start[n])))
+                    for n, size in point.items()
+                }
+                if not isinstance(unchecked, OverBudget) or halved == point:
+                    return []
+                point = halved
 
     def on(self, target: Target) -> Iterator[Sample]:
         """With the checks that this target needs besides: its first calls run other kernels."""
@@ -97,17 +83,18 @@ class VerificationInputs:
         profiles = self.ranges.space.profiles
         if target.gpu and flavours.specialises_kernels(target.flavour) and profiles[0]:
             for point in (corner(profile, "opt") for profile in profiles):
-                sample = next((s for s in self.ready if s.point == point), None)
-                sample = sample or self.ranges.sample(point)
-                yield replace(sample, label="opt, on specialised kernels", is_specialised=True)
+                for sample in [s for s in self.ready if s.point == point][:1] or self._made(
+                    "opt", point
+                ):
+                    yield replace(sample, label="opt, on specialised kernels", is_specialised=True)
 
     def small_calls(self, graph: Graph | None) -> Iterator[tuple[Call, Point]]:
         """The calls of those samples whose cost does not grow with the range."""
-        share = _SMALL_SHARE if graph else _SMALL_INPUT_SHARE
+        share = SMALL_SHARE if graph else SMALL_INPUT_SHARE
         is_small = affordability(self.ranges.space, self.ready[0].point, graph, share)
         for label, point in [entry for entry in self.pending if is_small(entry[1])]:
             self.pending.remove((label, point))
-            self.ready.append(self.ranges.sample(point, label))
+            self._made(label, point)
         yield from ((s.call, s.point) for s in self.ready if not s.is_derived or is_small(s.point))
 
 
@@ -121,9 +108,9 @@ class AccuracyAccumulator:
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def run(self, model: Callable[..., Any], sample: Sample) -> tuple[Outcome | None, Comparison]:
+    def run(self, model: CompiledModel, sample: Sample) -> tuple[Outcome | None, Comparison]:
         try:
-            outcome = outcome_of(model, sample.call)
+            outcome = run_converted(model, sample.call)
         except ExecutionError as error:
             return None, Comparison((), str(error))
         found = self.compare(outcome.result, sample, sample.expected.result)

@@ -6,13 +6,15 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
-from nbtrt.core.calls import dtype_name, same_value
+from nbtrt.core.calls import dtype_name
 from nbtrt.core.report_rows import OutputError
-from nbtrt.core.structure import named_leaves
+from nbtrt.core.structure import named_leaves, same_value
 from nbtrt.core.tolerance import Tolerance
 
 _HISTOGRAM_SAMPLE = 2**16
@@ -36,6 +38,8 @@ def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Comparison:
         value = got[name]
         if isinstance(reference, float) and isinstance(value, float):
             value, reference = torch.tensor(value), torch.tensor(reference)
+        if all(isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in (value, reference)):
+            value, reference = torch.tensor(value.copy()), torch.tensor(reference.copy())
         if isinstance(reference, torch.Tensor) and isinstance(value, torch.Tensor):
             error, mismatch = compare_tensors(name, value, reference, tolerance)
             errors += [error] if error else []
@@ -48,7 +52,7 @@ def compare(actual: Any, expected: Any, tolerance: Tolerance) -> Comparison:
 def _same_leaf(value: Any, reference: Any) -> bool:
     # An object that forward makes anew, with no notion of equality, can only be told by its class.
     is_opaque = type(value) is type(reference) and type(value).__eq__ is object.__eq__
-    is_opaque |= type(value) is type(reference) and isinstance(value, set | deque)
+    is_opaque |= type(value) is type(reference) and isinstance(value, set | deque | MethodType)
     return is_opaque or same_value(value, reference)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nbtrt.capture.lines import line_of
-from nbtrt.capture.snapshot import reference_mode
+from nbtrt.capture.running import reference_mode
 from nbtrt.core.errors import first_line
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.graph import Graph, Op, transform, walk

@@ -1,96 +1,162 @@
-"""Makes sure that a graph traced at one size holds at every size of the profiles.
+"""Makes sure that a graph traced at one size holds at the other sizes on its path.
 
-The trace records what it assumed. Most assumptions that fail somewhere in a range are harmless,
-such as "this axis is not 1", so each is tried at the smallest sizes that break it.
+torch's shape rules add guards of their own, such as "this axis is not 1". The ops stay the same
+where one fails, and most such guards are harmless, so each is tried at sizes that break it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from nbtrt.capture.index_checks import checking_indices
-from nbtrt.capture.snapshot import reference_mode
+from nbtrt.capture.running import reference_mode
+from nbtrt.capture.screening import Refused, Screening
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import ShapeError, TraceMismatchError, first_line
 from nbtrt.core.structure import TreeSpec
 from nbtrt.core.tolerance import Tolerance
-from nbtrt.ir.graph import Condition, Graph, Op
+from nbtrt.ir.graph import Condition, Graph, Op, Value
 from nbtrt.ir.interpreter import Values, run_graph, run_op
-from nbtrt.shapes import samples
+from nbtrt.shapes import regions, samples
 from nbtrt.shapes.ranges import Point, Profile, corner, counterexample
-from nbtrt.shapes.sizes import Size, symbols_in
+from nbtrt.shapes.sizes import Expression, Size, evaluate, symbols_in
 from nbtrt.shapes.space import ShapeSpace
+from nbtrt.verify import budget
 from nbtrt.verify.allowed import RangeCheck, is_plain_equality
 from nbtrt.verify.compare import compare
 from nbtrt.verify.reference import Sample
 
-_LARGEST_TENSOR = 2**28
 _LOOKUPS = ("aten.embedding", "aten.index", "aten.index_select", "aten.gather")
+_GRAPH_FAILS = (RuntimeError, IndexError, ValueError)
 
 
 @dataclass
 class EdgeCases:
     """What the runs at suspect sizes showed."""
 
-    # Ops whose result has another shape at some size, as a bare squeeze() has at 1.
+    # Ops whose result has another shape at a size of 1, as a bare squeeze() has.
     unstable: dict[Op, str] = field(default_factory=dict)
     witnesses: list[Point] = field(default_factory=list)
 
 
-def check_graph(
-    check: RangeCheck, graph: Graph, layout: TreeSpec, device: torch.device, tolerance: Tolerance
-) -> EdgeCases:
-    """Raises TraceMismatchError if the model runs somewhere in the range but the graph differs."""
-    edges = EdgeCases()
-    suspects = dict(_suspects(graph, check.space))
-    tried = [(check.sample(dict(point)), why) for point, why in suspects.items() if why]
-    for sample, condition in tried:
-        _compare(check, graph, layout, sample, condition, edges, device, tolerance)
-    for point in (dict(point) for point, why in suspects.items() if not why):
-        call = samples.resized(check.example, check.space.shapes_at(point))
-        try:
-            _, unstable = _run_watching_shapes(graph, call, point, device)
-        except (RuntimeError, IndexError, ValueError):
-            unstable = {graph.ops[0]: ""}
-        if unstable:
-            _compare(check, graph, layout, check.sample(point), None, edges, device, tolerance)
-    return edges
+class Diverges(Exception):
+    """The graph does not hold where this condition fails."""
+
+    def __init__(self, condition: Condition) -> None:
+        self.condition = condition
 
 
-def _compare(
-    check: RangeCheck,
-    graph: Graph,
-    layout: TreeSpec,
-    sample: Sample,
-    condition: Condition | None,
-    edges: EdgeCases,
-    device: torch.device,
-    tolerance: Tolerance,
-) -> None:
-    sizes = ", ".join(f"{check.space.describe(name)} at {n}" for name, n in sample.point.items())
-    unstable: dict[Op, str] = {}
-    try:
-        leaves, unstable = _run_watching_shapes(graph, sample.call, sample.point, device)
-        differs = compare(layout.build(iter(leaves)), sample.expected.result, tolerance).mismatch
-    except (RuntimeError, IndexError, ValueError) as error:
-        differs = first_line(error)
-    if differs:
-        origin = next((op.origin for op in unstable if op.origin), None)
-        line = condition.line if condition else origin and origin.line
-        raise TraceMismatchError(
-            f"with {sizes} the model does something else than in the example"
-            + (f", because of {line}" if line else "")
+@dataclass
+class GraphCheck:
+    """Runs a graph in torch beside the original."""
+
+    check: RangeCheck
+    graph: Graph
+    layout: TreeSpec
+    device: torch.device
+    tolerance: Tolerance
+
+    def edge_cases(self, region: Expression) -> EdgeCases:
+        edges, suspects = EdgeCases(), dict(self._suspects(region))
+        points = [(dict(point), why) for point, why in suspects.items()]
+        # Every size that the model may refuse comes first, so that the advice covers them all.
+        tried = [(s, why) for p, why in points if why for s in self.check.sample_if_possible(p)]
+        for sample, condition in tried:
+            self._compare(sample, condition, edges)
+        for point in (point for point, why in points if not why and not self._is_stable_at(point)):
+            for sample in self.check.sample_if_possible(point):
+                self._compare(sample, None, edges)
+        return edges
+
+    def agrees(self, sample: Sample, its_own: Graph) -> bool:
+        """Whether the graph holds on a sample from another path, whose own graph is given."""
+        # There, the graph's ops get values that the original never gave them.
+        differs, unstable = self._difference(sample, is_safe=False)
+        if differs or unstable or self.graph.updates.keys() != its_own.updates.keys():
+            return False
+        if not its_own.updates:
+            return True
+        ours, theirs = (
+            self._run(replace(g, outputs=[Value(g.updates[n]) for n in its_own.updates]), sample)[0]
+            for g in (self.graph, its_own)
         )
-    edges.witnesses.append(sample.point)
-    edges.unstable |= {op: f"with {sizes}, {what}" for op, what in unstable.items()}
+        return compare(ours, theirs, self.tolerance).mismatch is None
+
+    def _is_stable_at(self, point: Point) -> bool:
+        call = samples.resized(self.check.example, self.check.space.shapes_at(point))
+        try:
+            with Screening().active():
+                return not _run_watching_shapes(self.graph, call, point, self.device)[1]
+        except (*_GRAPH_FAILS, Refused):
+            return False
+
+    def _run(self, graph: Graph, sample: Sample) -> tuple[list[Any], dict[Op, str]]:
+        return _run_watching_shapes(graph, sample.call, sample.point, self.device)
+
+    def _difference(self, sample: Sample, is_safe: bool) -> tuple[str | None, dict[Op, str]]:
+        try:
+            with contextlib.nullcontext() if is_safe else Screening().active():
+                leaves, unstable = self._run(self.graph, sample)
+        except (*_GRAPH_FAILS, Refused) as error:
+            return first_line(error), {}
+        result = self.layout.build(iter(leaves))
+        return compare(result, sample.expected.result, self.tolerance).mismatch, unstable
+
+    def _compare(self, sample: Sample, blamed: Condition | None, edges: EdgeCases) -> None:
+        differs, unstable = self._difference(sample, is_safe=not sample.is_derived)
+        sizes = self.check.space.describe_point(sample.point)
+        # Python may have read the shape that changed, so only a size of 1 is left at one trial.
+        if differs or (unstable and min(sample.point.values()) > 1):
+            broken = (c for c in self.graph.conditions if not evaluate(c.test, sample.point))
+            if condition := blamed or next(broken, None):
+                raise Diverges(condition)
+        if differs:
+            origin = next((op.origin for op in unstable if op.origin), None)
+            raise TraceMismatchError(
+                f"with {sizes} the model does something else than in the example"
+                + (f", because of {origin.line}" if origin else "")
+            )
+        edges.witnesses.append(sample.point)
+        edges.unstable |= {op: f"with {sizes}, {what}" for op, what in unstable.items()}
+
+    def _suspects(self, region: Expression) -> Iterator[tuple[Any, Condition | None]]:
+        """Points worth a run, each with the assumption that it breaks, if it is known to."""
+        graph, space = self.graph, self.check.space
+        is_affordable = budget.affordability(space, self.check.start, graph, budget.UTMOST_SHARE)
+        for profile in space.profiles if space.profiles[0] else ():
+            low = regions.nearest_where(region, profile, corner(profile, "min"))
+            if not (evaluate(region, low) and is_affordable(low)):
+                continue
+            overruns = _overrun_tables(graph, profile, is_affordable)
+            for point in (*[low] * (min(low.values()) <= 1), *overruns):
+                yield from [(tuple(point.items()), None)] if evaluate(region, point) else []
+            for condition in {c.test: c for c in reversed(graph.conditions)}.values():
+                holds = regions.any_of([condition.test, regions.negated(region)])
+                for part in (regions.above_one(profile), profile):
+                    if (found := counterexample(holds, part)) is None:
+                        continue
+                    if is_affordable(low | found):
+                        yield tuple((low | found).items()), condition
+                    # Otherwise it is a kernel's choice between 32- and 64-bit indices.
+                    elif "214748364" not in str(condition.test):
+                        raise too_large_to_try(condition, low | found, space)
+
+
+def too_large_to_try(condition: Condition, point: Point, space: ShapeSpace) -> ShapeError:
+    name = max(symbols_in(condition.test), key=point.__getitem__)
+    return ShapeError(
+        f"{condition.line} depends on {condition.test}, which stops holding with "
+        f"{space.describe(name)} at {point[name]}: too large to try. Lower that axis's max.",
+        space.places(name)[0],
+    )
 
 
 def implied_ties(graph: Graph, space: ShapeSpace) -> Iterator[tuple[str, str, Condition]]:
-    """Axes that the model needs equal, and that have the same range in every profile."""
+    """Axes that the trace took to be equal, and that have the same range in every profile."""
     for condition in graph.conditions:
         if isinstance(condition.test, Size) and is_plain_equality(condition.test):
             first, second = (str(arg) for arg in condition.test.args)
@@ -98,52 +164,9 @@ def implied_ties(graph: Graph, space: ShapeSpace) -> Iterator[tuple[str, str, Co
                 yield first, second, condition
 
 
-def _suspects(graph: Graph, space: ShapeSpace) -> Iterator[tuple[Any, Condition | None]]:
-    """Points worth a run, each with the assumption that it breaks, if it is known to break one."""
-    for profile in space.profiles if space.profiles[0] else ():
-        low = corner(profile, "min")
-        if min(low.values()) <= 1:
-            yield tuple(low.items()), None
-        yield from ((tuple(p.items()), None) for p in _overrun_tables(graph, profile))
-        # A size of 1 broadcasts, and so may pass where every other size fails.
-        above_one = {n: replace(s, min=s.nearest(max(s.min, 2))) for n, s in profile.items()}
-        for condition in reversed(graph.conditions):
-            for region in (above_one, profile):
-                found = counterexample(condition.test, region)
-                if found is not None and _is_worth_running(graph, condition, low | found, space):
-                    yield tuple((low | found).items()), condition
-
-
-def _is_worth_running(graph: Graph, condition: Condition, point: Point, space: ShapeSpace) -> bool:
-    if largest_tensor(graph, point) <= _LARGEST_TENSOR:
-        return True
-    if "214748364" in str(condition.test):  # a kernel's choice between 32- and 64-bit indices
-        return False
-    name = min(symbols_in(condition.test))
-    raise ShapeError(
-        f"{condition.line} depends on {condition.test}, which stops holding with "
-        f"{space.describe(name)} at {point[name]}: too large to try. Lower that axis's max.",
-        space.places(name)[0],
-    )
-
-
-def element_counts(graph: Graph, point: Point) -> list[int]:
-    sizes = point | corner(graph.data_ranges, "max")
-    names = (*graph.inputs, *(name for op in graph.ops for name in op.results))
-    kinds = [graph.types[name] for name in names]
-    counts = {
-        k: k.numel_at(sizes)
-        for k in set(kinds)
-        if set().union(*map(symbols_in, k.shape)) <= sizes.keys()
-    }
-    return [counts.get(kind, 0) for kind in kinds]
-
-
-def largest_tensor(graph: Graph, point: Point) -> int:
-    return max(element_counts(graph, point), default=0)
-
-
-def _overrun_tables(graph: Graph, profile: Profile) -> Iterator[Point]:
+def _overrun_tables(
+    graph: Graph, profile: Profile, is_affordable: Callable[[Point], bool]
+) -> Iterator[Point]:
     """Points at which positions run past a table. No guard says so, and TensorRT reads zeros."""
     on_data = set(graph.downstream(op for op in graph.ops if set(op.inputs) & set(graph.inputs)))
     lookups = [
@@ -152,7 +175,7 @@ def _overrun_tables(graph: Graph, profile: Profile) -> Iterator[Point]:
     ops = graph.upstream(lookups)
     for name in profile if ops else ():
         point = corner(profile, "min") | {name: profile[name].max}
-        while largest_tensor(graph, point) > _LARGEST_TENSOR and point[name] > profile[name].min:
+        while not is_affordable(point) and point[name] > profile[name].min:
             point[name] = profile[name].nearest(point[name] // 2 - profile[name].step)
         values = {
             key: graph.constants[key].cpu()
@@ -181,5 +204,5 @@ def _run_watching_shapes(
             if traced != real:
                 unstable[op] = f"its result has shape {real} in place of {traced}"
 
-    with reference_mode(), checking_indices():
+    with reference_mode():
         return run_graph(graph, list(call.tensors.values()), point, device, watch), unstable

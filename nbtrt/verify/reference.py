@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from nbtrt.backend.engine import Engine
-from nbtrt.capture.index_checks import checking_indices
-from nbtrt.capture.snapshot import reference_mode, run_model, scratch_copy
+from nbtrt.capture.lines import line_of
+from nbtrt.capture.sandbox import Outcome, sandbox
+from nbtrt.capture.screening import Refused, Screening, TooLarge
+from nbtrt.core import memory
 from nbtrt.core.calls import Call
+from nbtrt.core.errors import first_line
 from nbtrt.core.structure import tensors_in
+from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point
-from nbtrt.shapes.space import ShapeSpace
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """All that a call left behind."""
-
-    result: Any
-    inputs_after: dict[str, torch.Tensor]  # forward may write into its inputs
+from nbtrt.shapes.space import Shapes
 
 
 @dataclass(frozen=True)
@@ -43,27 +39,36 @@ class Sample:
 
 
 class Rejected(Exception):
-    """The module itself fails at these sizes; its error is the cause."""
+    """The module itself fails on every input of these sizes that could be derived."""
+
+    def __init__(self, error: Exception, is_due_to_sizes: bool) -> None:
+        self.line, self.is_due_to_sizes = line_of(error), is_due_to_sizes
+        super().__init__(f"{self.line} raises {type(error).__name__}: {first_line(error, 200)}")
 
 
-def outcome_of(model: Callable[..., Any], call: Call) -> Outcome:
-    private = call.copy()
-    tensors = private.tensors
-    with reference_mode():
-        return Outcome(run_model(model, private), tensors)
+def run_original(
+    model: Callable[..., Any], call: Call, screening: Screening | None = None
+) -> Outcome:
+    """One call, which leaves the model as it was."""
+    with sandbox(model) as box:
+        return box.run(call, screening)
 
 
-def run_original(module: nn.Module, call: Call) -> Outcome:
-    model = scratch_copy(module)
-    with checking_indices():
-        return outcome_of(model, call)
+def run_converted(model: CompiledModel, call: Call) -> Outcome:
+    """On a call that the original has taken, and that therefore needs no screening."""
+    with sandbox(model, model.body.python) as box:
+        return box.run(replace(call, is_derived=False))
 
 
-def _candidates(call: Call, vary: bool) -> Iterator[Call]:
-    """From the most telling to the most likely to be valid, as for a Cholesky factor."""
+def _candidates(example: Call, shapes: Shapes, vary: bool) -> Iterator[Call]:
+    """From the most telling to the most likely to be valid."""
+    call = samples.resized(example, shapes)
     if vary:
         yield samples.varied(call)
-        yield samples.scaled(call, 0.9)
+    for refitted in samples.refitted(example, shapes):
+        yield from [samples.varied(refitted, keep_integers=True), refitted][not vary :]
+    if vary:
+        yield samples.scaled(call, 0.9)  # as a Cholesky factor allows
     yield call
     yield samples.zero_indices(call)
 
@@ -75,23 +80,46 @@ def _has_no_nan(outcome: Outcome) -> bool:
     return not any(bool(x.sum().isnan()) for x in floats)
 
 
-def sample_at(
-    module: nn.Module, example: Call, space: ShapeSpace, point: Point, label: str, vary: bool = True
-) -> Sample:
-    """Inputs of these sizes, with other values than the example's, on which the module works."""
-    found: Sample | None = None
-    failure: Exception | None = None
-    for call in _candidates(samples.resized(example, space.shapes_at(point)), vary):
+def derive(
+    model: Callable[..., Any],
+    example: Call,
+    shapes: Shapes,
+    vary: bool = True,
+    most_elements: float = math.inf,
+) -> tuple[Call, Outcome]:
+    """A call of these shapes on which the model works. Raises `Rejected` or `Refused`."""
+    if max(map(math.prod, shapes.values()), default=0) > most_elements:
+        raise TooLarge("the inputs would be too large")
+    found, failures = None, []
+    for call in _candidates(example, shapes, vary):
+        screening = Screening(most_elements)
         try:
-            sample = Sample(label, call, point, run_original(module, call), is_derived=True)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
+            outcome = run_original(model, call, screening)
+        except Refused:
+            if found is None:
+                raise
+            break
         except Exception as error:  # the user's code may raise anything
-            failure = error
+            if memory.is_out_of_memory(error):
+                raise TooLarge("memory ran out") from None
+            failures.append(Rejected(error, not screening.values_matter))
+            if found is None and not screening.values_matter:
+                raise failures[-1] from None
             continue
-        if found is not None or _has_no_nan(sample.expected):
-            return sample
-        found = sample
-    if found is None:
-        raise Rejected from failure
-    return found
+        if found is not None or _has_no_nan(outcome):
+            return call, outcome
+        found = call, outcome
+    if found is not None:
+        return found
+    # Positions that run past a table are values too, but no input's.
+    failures[0].is_due_to_sizes = screening.missed_index and _misses_on_zeros(model, call)
+    raise failures[0]
+
+
+def _misses_on_zeros(model: Callable[..., Any], call: Call) -> bool:
+    screening = Screening()
+    try:
+        run_original(model, call.derived(map(torch.zeros_like, call.tensors.values())), screening)
+    except (Exception, Refused):
+        return screening.missed_index
+    return False

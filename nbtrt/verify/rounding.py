@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrt.capture.snapshot import copy_as
+from nbtrt.capture.screening import Refused
 from nbtrt.core.calls import Call, dtype_name
 from nbtrt.core.structure import named_leaves
 from nbtrt.core.tolerance import MASK_VALUE, Tolerance
+from nbtrt.objects.copying import faithful_copy
 from nbtrt.verify.compare import compare, compare_tensors
-from nbtrt.verify.reference import Sample, outcome_of, run_original
+from nbtrt.verify.reference import Sample, run_original
 
 # An engine may be this many times as far off as torch is.
 _OF_TORCHS_ERROR = 2
@@ -149,14 +150,17 @@ class RoundingJudge:
             return None
         cast = call.with_tensors(x.to(dtype) if x.is_floating_point() else x for x in tensors)
         try:
-            return outcome_of(copy_as(self._module, dtype), cast).result
-        except Exception:  # a model may make float32 tensors of its own, or lack a kernel
+            return run_original(faithful_copy(self._module, dtype=dtype), cast).result
+        except (
+            Exception,
+            Refused,
+        ):  # a model may make float32 tensors of its own, or lack a kernel
             if dtype.itemsize > 2:
                 return None
         try:
             with torch.autocast(next((x.device.type for x in tensors), "cpu"), dtype):
                 return run_original(self._module, call).result
-        except Exception:
+        except (Exception, Refused):
             return None
 
 

@@ -1,147 +1,137 @@
-"""Finds what forward does besides computing tensors, since a graph would not do it."""
+"""Finds what forward does besides computing tensors from tensors, since a graph would not do it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import nn
 
-from nbtrt.capture.index_checks import checking_indices
-from nbtrt.capture.snapshot import is_helper, reference_mode, run_model, scratch_copy
-from nbtrt.core.calls import Call, same_value
-from nbtrt.core.structure import flatten, named_leaves
+from nbtrt.capture.running import profiling, python_random_state
+from nbtrt.capture.sandbox import Outcome, sandbox
+from nbtrt.capture.snapshot import with_own_objects
+from nbtrt.core import torch_private, user_code
+from nbtrt.core.calls import Call
 from nbtrt.core.tolerance import Tolerance
-from nbtrt.core.torch_private import module_tables, plain_attributes, version_of
-from nbtrt.shapes.samples import varied
-from nbtrt.verify.compare import compare
-from nbtrt.verify.reference import Outcome, outcome_of
+from nbtrt.ir.graph import walk
+from nbtrt.objects.state import Change
+from nbtrt.objects.views import is_dense
+from nbtrt.verify import hidden_inputs
+from nbtrt.verify.state_probe import StateProbe
 
-# A value to try in a counter: past any warm-up, and a multiple of every period up to 16.
-_LATE_COUNT = 720_720
-Key = tuple[str, str]  # a submodule's path, and a name in it
+_READS_LAYOUT = frozenset({"is_contiguous", "stride", "storage_offset", "as_strided"})
 
 
 @dataclass(frozen=True)
 class SideEffects:
-    """What one call did besides returning its result."""
+    """What one call did besides returning its result, and what else that result rests on."""
 
     outcome: Outcome
-    attributes: Sequence[str] = ()  # plain attributes that the call set
-    buffers: Sequence[str] = ()  # buffers that it replaced or wrote into
-    changes_arguments: bool = False  # it appended to a list that it was given, or filled a cache
-    remembers: bool = False  # the attributes change what later calls return
-    buffers_matter: bool = False  # the buffers do
-    reads_key_order: bool = False  # the order of a dict among the arguments does
+    attributes: Sequence[str] = ()  # plain attributes, globals and the like that the call changed
+    weights: Sequence[str] = ()  # buffers and parameters that it replaced or wrote into
+    weights_matter: bool = False  # they change what later calls return
+    obstacle: str = ""  # why no graph can stand for the model
+    published: str = ""  # a global through which the caller gets tensors from each call
+    reads_key_order: bool = False  # the order of a dict among the arguments matters
+    names_read: frozenset[str] = frozenset()  # every attribute name in the code that ran
+    largest_tensor: int = 0
 
 
-def observe(module: nn.Module, call: Call, tolerance: Tolerance) -> SideEffects:
-    """Runs a copy of the module. An error in the user's code comes out as it is."""
-    trial, private = scratch_copy(module), call.copy()
-    before, tensors, given = (
-        _attributes(trial),
-        private.tensors,
-        flatten((private.args, private.kwargs))[0],
+@dataclass(eq=False)
+class _RunWatch(torch_private.ObservingMode):
+    """Notes the code that runs, and the few things about it that call for a closer look."""
+
+    inputs: set[int]  # their storages, and those of their copies
+    code: set[CodeType] = field(default_factory=set)
+    writes_input: bool = False
+    draws_in_python: bool = False
+    largest_tensor: int = 0
+
+    def __post_init__(self) -> None:
+        super().__init__()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        before = python_random_state()
+        with profiling(self._on_call), self:
+            yield
+        from_the_system = any(c.co_qualname.startswith("SystemRandom.") for c in self.code)
+        self.draws_in_python = from_the_system or python_random_state() != before
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "call":
+            self.code.add(frame.f_code)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        sizes = (x.numel() for x in walk(result) if isinstance(x, torch.Tensor))
+        self.largest_tensor = max(self.largest_tensor, 0, *sizes)
+        if isinstance(func, torch_private.OpOverload):
+            written = torch_private.written_arguments(func, args, kwargs or {})
+            self.writes_input |= not self.inputs.isdisjoint(_storages(written))
+            # `contiguous` and `reshape` copy an input of one layout, and view one of another.
+            if "clone" in func.__name__ and self.inputs.intersection(_storages(args)):
+                self.inputs.update(_storages(result))
+        return result
+
+
+def _storages(values: Any) -> Iterator[int]:
+    tensors = (x for x in walk(values) if isinstance(x, torch.Tensor) and is_dense(x))
+    return map(torch_private.storage_id, tensors)
+
+
+def observe(
+    model: Callable[..., Any], call: Call, tolerance: Tolerance, others: Iterable[Call] = ()
+) -> SideEffects:
+    """`others` are calls to make before and after this one, if it turns out to change state.
+
+    An error in the user's code comes out as it is.
+    """
+    private = with_own_objects(call.copy())
+    watch = _RunWatch(set(_storages(list(private.tensors.values()))))
+    with sandbox(model) as box:
+        outcome = box.run_on(private, watch=watch.active())
+        changes = box.state.changes()
+    attributes, weights = (
+        list(dict.fromkeys(c.path for c in changes if c.is_weight == kind))
+        for kind in (False, True)
     )
-    with reference_mode():
-        outcome = Outcome(run_model(trial, private), tensors)
-    left = flatten((private.args, private.kwargs))[0]
-    attributes = [
-        k for k, marks in _attributes(trial).items() if not _alike(before.get(k, []), marks)
-    ]
-    old = _buffers(module)
-    buffers = [key for key, new in _buffers(trial).items() if not _same_buffer(old.get(key), new)]
-    probe = _Probe(module, trial, call, outcome, tolerance)
+    code = [code for code in watch.code if user_code.is_model_code(code.co_filename)]
+    names = frozenset().union(*map(user_code.names_in, watch.code))
+    probe = StateProbe(model, call, outcome, tolerance, list(others) if changes else [])
+
+    def obstacles() -> Iterator[str]:
+        if watch.draws_in_python:
+            yield "forward draws random numbers from Python or NumPy"
+        if attributes and probe.matters(lambda change: not change.is_weight):
+            yield f"forward keeps state in plain attributes ({', '.join(attributes[:3])})"
+        if shared := _written_views(changes):
+            yield f"forward writes into memory that {' and '.join(shared[:2])} share"
+        if any(map(user_code.compares_identity, code)):
+            yield from hidden_inputs.identity(model, call, tolerance)
+        if watch.writes_input or any(_READS_LAYOUT.intersection(c.co_names) for c in code):
+            yield from hidden_inputs.layout(model, call, tolerance)
+
     return SideEffects(
         outcome,
-        [".".join(filter(None, key)) for key in attributes],
-        [".".join(filter(None, key)) for key in buffers],
-        not _alike(left, given),
-        probe.depends_on(attributes),
-        probe.depends_on(buffers),
-        probe.depends_on_key_order(),
+        attributes,
+        weights,
+        bool(weights) and probe.matters(lambda change: change.is_weight),
+        next(obstacles(), ""),
+        probe.published() if any(change.visit.is_outside for change in changes) else "",
+        hidden_inputs.key_order(model, call, outcome, tolerance),
+        names,
+        watch.largest_tensor,
     )
 
 
-def _marks(value: Any, depth: int = 0) -> list[Any]:
-    """Enough to notice that the value was replaced or changed in place."""
-    if isinstance(value, torch.Tensor):
-        return [value, version_of(value)]
-    value = vars(value) if is_helper(value) else value
-    if isinstance(value, list | dict | deque) and depth < 3:
-        inside = value.values() if isinstance(value, dict) else value
-        return [len(value), *(mark for x in inside for mark in _marks(x, depth + 1))]
-    return [value]
-
-
-def _attributes(module: nn.Module) -> dict[Key, list[Any]]:
-    parts = module.named_modules()
-    return {(p, n): _marks(x) for p, part in parts for n, x in plain_attributes(part).items()}
-
-
-def _buffers(module: nn.Module) -> dict[Key, torch.Tensor | None]:
-    parts = module.named_modules()
-    return {(p, n): x for p, part in parts for n, x in module_tables(part)[1].items()}
-
-
-def _alike(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(map(same_value, old, new))
-
-
-def _same_buffer(old: torch.Tensor | None, new: torch.Tensor | None) -> bool:
-    if old is None or new is None or old.layout is not torch.strided:
-        return (old is None) == (new is None)
-    if version_of(new) or (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
-        return False
-    # A write through `.data` leaves the version as it was.
-    return torch.equal(old, new) or torch.equal(old.nan_to_num(), new.nan_to_num())
-
-
-@dataclass
-class _Probe:
-    """Finds whether a change that a call made alters the results of later calls."""
-
-    module: nn.Module
-    used: nn.Module  # after the first call
-    call: Call
-    first: Outcome
-    tolerance: Tolerance
-
-    def _differs(self, model: nn.Module, call: Call) -> bool:
-        with checking_indices():
-            result = outcome_of(model, call).result
-        sides = (dict(sorted(named_leaves(x).items())) for x in (result, self.first.result))
-        return compare(next(sides), next(sides), self.tolerance).mismatch is not None
-
-    def depends_on(self, changed: list[Key]) -> bool:
-        """Whether a call ends differently after an earlier one. A cached table does not make it."""
-        if not changed:
-            return False
-        other = scratch_copy(self.module)
-        # Other values need not be valid for this model.
-        with contextlib.suppress(Exception), checking_indices():
-            outcome_of(other, varied(self.call))
-        for earlier, late in ((self.used, False), (other, False), (self.used, True)):
-            again, earlier = scratch_copy(self.module), scratch_copy(earlier)
-            for path, name in changed:
-                value = getattr(earlier.get_submodule(path), name, None)
-                value = _LATE_COUNT - 1 if late and type(value) is int else value
-                setattr(again.get_submodule(path), name, value)
-            try:
-                if self._differs(again, self.call):
-                    return True
-            except Exception:  # then the state matters; a counter set out of range may not
-                if not late:
-                    return True
-        return False
-
-    def depends_on_key_order(self) -> bool:
-        reordered = self.call.with_keys_reversed()
-        try:
-            return reordered is not None and self._differs(scratch_copy(self.module), reordered)
-        except Exception:  # it works in only one order
-            return True
+def _written_views(changes: Sequence[Change]) -> list[str]:
+    """A trace takes each of the model's tensors for memory of its own."""
+    by_storage: dict[int, dict[int, str]] = {}
+    for change in (change for change in changes if change.is_write):
+        tensor = change.visit.contents[change.key]
+        by_storage.setdefault(torch_private.storage_id(tensor), {})[id(tensor)] = change.path
+    return next((list(paths.values()) for paths in by_storage.values() if len(paths) > 1), [])

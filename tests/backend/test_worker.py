@@ -78,6 +78,7 @@ def test_an_interrupt_ends_a_build_that_never_would(leaves_nothing, monkeypatch)
         os.kill(pid, signal.SIGSTOP)
         threading.Timer(0.2, _thread.interrupt_main).start()
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     on_request(monkeypatch, hang)
     with pytest.raises(KeyboardInterrupt):
         nbtrt.convert(Sandwich(), X, cache=False)

@@ -6,7 +6,7 @@ from torch import nn
 
 import nbtrt
 from nbtrt.capture.export import capture
-from nbtrt.capture.index_checks import IndexChecks
+from nbtrt.capture.screening import Screening
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.torch_private import FakeTensorMode
 from nbtrt.ir.assignment import TranslationStrategy
@@ -203,7 +203,7 @@ def test_a_returned_closure_holds_real_tensors():
 )
 def test_indices_are_checked_before_a_gpu_would_assert(lookup):
     x = torch.randn(3, 3)
-    with IndexChecks():
+    with Screening().active():
         assert lookup(x, torch.tensor([2])).numel()
         with pytest.raises(IndexError, match="for a size of 3"):
             lookup(x, torch.tensor([3]))

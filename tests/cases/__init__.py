@@ -1,7 +1,8 @@
 """Models that must convert."""
 
-from tests.cases import core, reported
+from tests.cases import core, families, reported
 from tests.cases.case import CASES
 
-CORE = [name for name in CASES if hasattr(core, name)]
-REPORTED = [name for name in CASES if hasattr(reported, name)]
+CORE, FAMILIES, REPORTED = (
+    [name for name in CASES if hasattr(group, name)] for group in (core, families, reported)
+)

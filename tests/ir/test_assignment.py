@@ -10,6 +10,7 @@ from nbtrt.ir.assignment import Assignment, Decision, Finding, Refusal, Translat
 from nbtrt.ir.graph import Op
 from nbtrt.module import conversion_of
 from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.tracing import specialisations
 from nbtrt.pipeline.whole import WholeConversion
 from tests.helpers import Sandwich, twist
 
@@ -51,7 +52,7 @@ def test_a_conversion_can_start_from_a_variation_of_it():
     compiled = conversion_of(fast)
     with build_context(compiled.settings, compiled.target) as context:
         prepared = PreparedModel.of(compiled.source, compiled.settings, compiled.guard.space)
-        conversion = WholeConversion(context, prepared)
+        conversion = WholeConversion(context, specialisations(prepared)[1][0])
         last = conversion.graph.ops[-1]
         pinned = replace(compiled.assignment[last], pin="a tuner's choice")
         report = conversion.run(compiled.assignment.changed({last: pinned})).report

@@ -76,6 +76,15 @@ def test_a_file_of_format_2_always_opens():
     assert loaded.report.activation_bytes is not None
 
 
+@pytest.mark.filterwarnings("ignore:The plans were built")
+def test_a_file_of_format_3_always_opens():
+    loaded = nbtrt.load(Path(__file__).with_name("format_3.nbtrt"))
+    for size, factor in ((3, 2), (4, -1)):
+        x, notes = torch.randn(size, 2), {}
+        assert loaded(x, notes) is notes
+        torch.testing.assert_close(notes["y"], x.sin() * factor)
+
+
 def test_a_new_process_needs_no_model_and_is_told_what_is_missing(saved, tmp_path):
     nbtrt.convert(Sandwich(twist), X).save(tmp_path / "op")
     nbtrt.convert(Function(lambda x: Answer(x @ x.t())), X).save(tmp_path / "class")
@@ -171,7 +180,7 @@ def test_files_that_are_not_ours(saved, tmp_path):
     torch.save({"a": X}, tmp_path / "torch")
     (tmp_path / "text").write_text("hello")
     (tmp_path / "cut").write_bytes(saved.read_bytes()[:-200])
-    newer = edited(saved, lambda manifest, header, members: header.update(version=3))
+    newer = edited(saved, lambda manifest, header, members: header.update(version=999))
     expected = {
         "torch": "not a module",
         "text": "not a module",

@@ -55,10 +55,9 @@ def test_a_branch_on_size_is_kept(special):
     options = {"shapes": {"x": "1:4:16,4"}, "verify": False}
     fast = nbtrt.convert(model, torch.randn(4, 4), **options)
     assert "test_ranges.py:" in fast.report.notices[0]
+    assert (fast.report.coverage, len(fast.engines)) == (1, 2)
     for batch in range(1, 17):
         assert_same(fast, model, torch.randn(batch, 4))
-    with pytest.raises(nbtrt.NbtrtError, match=f"axis 0 of x at {special}"):
-        nbtrt.convert(model, torch.randn(4, 4), **options, fallback=False)
 
 
 def test_new_ranges_may_take_the_other_branch():

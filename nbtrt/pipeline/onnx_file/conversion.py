@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from nbtrt.backend.build_context import BuildContext
+from nbtrt.capture.sandbox import Outcome
 from nbtrt.core.errors import (
     AccuracyError,
     ExecutionError,
@@ -36,7 +37,7 @@ from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.translate.assembly import Segment
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
-from nbtrt.verify.reference import Outcome, Sample
+from nbtrt.verify.reference import Sample
 from nbtrt.verify.tolerance import rounding_of
 
 _NOT_COMPUTING = ("Constant", "Identity", "Shape")
@@ -80,7 +81,7 @@ class FileConversion(ProgramConversion):
         try:
             self._file.session  # noqa: B018
         except ExecutionError as error:
-            source.example_in(space, self.context.settings.resize_example)
+            source.start_in(space, self.context.settings.resize_example)
             self._notices.append(f"There is no reference to check against. {error}")
             return None
         return PreparedModel.of(source, self.context.settings, space)

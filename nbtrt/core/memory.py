@@ -1,0 +1,52 @@
+"""How much more memory this process can have, so that a check never takes the kernel down."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's limit, its use, and the line of memory.stat that it could give back: v2, then v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        *("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+        *("memory/memory.stat", "total_inactive_file"),
+    ),
+)
+_ALLOCATORS_WORDS = ("DefaultCPUAllocator", "bad_alloc", "Failed to allocate memory")
+
+
+def available_bytes() -> int:
+    """The least of what the machine, a container, a ulimit and a GPU in use have left."""
+    left = [psutil.virtual_memory().available]
+    for limit, used, figures, spare in _CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):  # there is no such limit
+            words = (_CGROUP / figures).read_text().split()
+            cached = int(words[words.index(spare) + 1])
+            left.append(
+                int((_CGROUP / limit).read_text()) - int((_CGROUP / used).read_text()) + cached
+            )
+    if psutil.LINUX:
+        process = psutil.Process()
+        use = process.memory_info()
+        for resource, taken in ((psutil.RLIMIT_DATA, use.data), (psutil.RLIMIT_AS, use.vms)):
+            if (allowed := process.rlimit(resource)[0]) >= 0:
+                left.append(allowed - taken)
+    if torch.cuda.is_initialized():
+        held = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        left.append(torch.cuda.mem_get_info()[0] + held)
+    return max(min(left), 0)
+
+
+def elements_that_fit(copies: int) -> int:
+    """The size of a float32 tensor of which that many fit; a power of two, so it seldom moves."""
+    return 1 << max((available_bytes() // (4 * copies)).bit_length() - 1, 16)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_said = any(words in str(error) for words in _ALLOCATORS_WORDS)
+    return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -1,0 +1,72 @@
+"""Tells the user's code from libraries', and reads what a piece of code refers to."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
+
+import torch
+
+TORCH = os.path.dirname(torch.__file__) + os.sep
+_NBTRT = str(Path(__file__).parent.parent) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_nbtrt(path: str) -> bool:
+    return path.startswith(_NBTRT)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_model_code(path: str) -> bool:
+    """The user's own file, or one of a library of models: not torch, nbtrt or Python itself."""
+    if path.startswith((TORCH, _NBTRT, "<frozen", "<eval_with_key")) or "/sympy/" in path:
+        return False
+    return not path.startswith(_STANDARD) or "-packages" in path
+
+
+def is_users_file(path: str) -> bool:
+    return is_model_code(path) and "-packages" not in path
+
+
+def is_users_module(name: str) -> bool:
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    module = sys.modules.get(name)
+    return is_users_file(vars(module).get("__file__") or "") if module else "." not in name
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_used(code: CodeType) -> tuple[str, ...]:
+    steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")))
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """Every attribute that the code may read: its names, and strings that could be one."""
+    words = (word for inner in _nested(code) for word in (*inner.co_names, *inner.co_consts))
+    return frozenset(word for word in words if isinstance(word, str) and word.isidentifier())
+
+
+@functools.lru_cache(maxsize=4096)
+def compares_identity(code: CodeType) -> bool:
+    """Whether it has an `is` between two variables, as against `x is None`, or calls `id`."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    return not {"id", "data_ptr", "is_set_to"}.isdisjoint(code.co_names) or any(
+        step.opname == "IS_OP" and before.opname not in ("LOAD_CONST", "LOAD_GLOBAL")
+        for before, step in pairs
+    )

@@ -1,0 +1,49 @@
+"""Runs the model's own Python on a caller's arguments, wherever those are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from nbtrt.core.structure import flatten, map_tensors, nodes_of
+from nbtrt.core.torch_private import version_of
+
+Move = Callable[[torch.Tensor], torch.Tensor]
+
+
+def call_on(
+    device: torch.device,
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    tensors: Sequence[torch.Tensor],
+) -> Any:
+    """If any of the call's `tensors` is on `device`, all stay put: some may belong on the CPU."""
+    with torch.no_grad():
+        if not tensors or any(x.device == device for x in tensors):
+            return model(*args, **kwargs)
+        home = tensors[0].device
+        return call_on_copies(model, args, kwargs, lambda x: x.to(device), lambda x: x.to(home))
+
+
+def call_on_copies(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    there: Move,
+    back: Move,
+) -> Any:
+    """Whatever the model does to the copies is then done to the caller's own objects."""
+    moved: dict[int, torch.Tensor] = {}  # a tensor that is passed twice stays one
+    with torch.inference_mode(False):
+        copies = map_tensors(lambda x: moved.setdefault(id(x), there(x)), (args, kwargs))
+    theirs, ours = nodes_of((args, kwargs)), nodes_of(copies)
+    versions = {i: version_of(x) for i, x in enumerate(ours) if isinstance(x, torch.Tensor)}
+    result = model(*copies[0], **copies[1])
+    for index, version in versions.items():
+        if version_of(ours[index]) != version:
+            theirs[index].copy_(ours[index])
+    leaves, layout = flatten([result, copies], given=ours)
+    return layout.build((back(x) if torch.is_tensor(x) else x for x in leaves), theirs)[0]

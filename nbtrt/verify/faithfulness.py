@@ -1,0 +1,53 @@
+"""Proves that the snapshot behaves as the user's module does, since every check relies on that."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from torch import nn
+
+from nbtrt.capture.sandbox import Outcome, sandbox
+from nbtrt.capture.screening import Refused
+from nbtrt.capture.snapshot import set_for_inference
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import UnsupportedError
+from nbtrt.core.tolerance import Tolerance
+from nbtrt.verify.compare import compare
+from nbtrt.verify.reference import run_original
+
+
+def outcome_of_users(module: nn.Module, call: Call) -> Outcome | None:
+    """The user's own module in eval mode, which is left as it was. None if it fails."""
+    with contextlib.suppress(Exception, Refused), sandbox(module) as box:
+        with box.journalling():
+            set_for_inference(module)
+        return box.run(call)
+    return None
+
+
+def unfaithful(problem: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"A copy of the module does not behave as the module does: {problem}. It reaches its own "
+        "state in a way that cannot be copied, such as through a global variable that holds the "
+        "module, a queue, or a table keyed by id(). Keep that state in attributes of `self`."
+    )
+
+
+def prove_copy(
+    module: nn.Module,
+    copy: nn.Module,
+    runs: Sequence[tuple[Call, Outcome | None]],
+    tolerance: Tolerance,
+) -> None:
+    """`runs` are calls, each with the copy's outcome if that is known already."""
+    for call, known in runs:
+        try:
+            ours = known or run_original(copy, call)
+        except (Exception, Refused):  # a derived call need not be valid
+            continue
+        theirs = outcome_of_users(module, call)
+        gap = theirs and compare(ours.result, theirs.result, tolerance).mismatch
+        # A model that differs from itself, as one that reads the clock does, shows nothing.
+        if gap and not compare(run_original(copy, call).result, ours.result, tolerance).mismatch:
+            raise unfaithful(gap.replace("torch's", "the original's"))
