@@ -101,7 +101,7 @@ def test_a_min_that_costs_too_much_is_skipped():
 
 
 def test_an_example_is_not_resized_beyond_the_memory():
-    with pytest.raises(nbtrt.NbtrtError, match="cannot be resized.*Lower opt"):
+    with pytest.raises(nbtrt.NbtrtError, match=r"cannot be resized.*Lower opt"):
         nbtrt.convert(
             Sandwich(), randn(1, 2, 4), shapes={"x": "9999999,99999,4"}, resize_example=True
         )
