@@ -55,7 +55,9 @@ def interrupted(model: nn.Module, x: torch.Tensor, options: Any, after: float) -
     try:
         while not sent:
             nbtrt.convert(model, x, cache=False, **options)
-        time.sleep(PROMISED_SECONDS)
+        # It came just as a conversion ended. In short sleeps, as another thread may have got it.
+        for _ in range(100 * PROMISED_SECONDS):
+            time.sleep(0.01)
     except KeyboardInterrupt:
         problem = ""
     except BaseException as error:

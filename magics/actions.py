@@ -6,7 +6,7 @@ import keyword
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from IPython.display import display
 
@@ -17,21 +17,23 @@ from nbtrt.capture.lines import users_traceback
 from nbtrt.core.cache import clear_cache
 from nbtrt.core.errors import OptionError, did_you_mean
 from nbtrt.core.report import Report
+from nbtrt.core.report_rows import Accuracy
 from nbtrt.core.settings import Settings, settings_from
 from nbtrt.magics.arguments import Arguments
 from nbtrt.magics.cell import Body, Example, variable_name
 from nbtrt.magics.outputs import Outputs
 from nbtrt.magics.words import Word
 from nbtrt.module import TRTModule
+from nbtrt.runtime.accelerated import acceleration_of
 from nbtrt.shapes.recording import Recording
 from nbtrt.status import status
+from nbtrt.widgets.accelerated import AcceleratedDashboard
 from nbtrt.widgets.coverage import CoverageExplorer
 from nbtrt.widgets.dashboard import Dashboard
+from nbtrt.widgets.panel import Panel
 from nbtrt.widgets.progress import showing_progress
 from nbtrt.widgets.status_html import status_bundle
 from nbtrt.widgets.workbench import Workbench
-
-Result = TypeVar("Result")
 
 
 class Host(Protocol):
@@ -42,6 +44,10 @@ class Host(Protocol):
     bench_seconds: Any
 
     def defaults(self) -> dict[str, Any]: ...
+
+
+def _is_converted(value: Any) -> bool:
+    return isinstance(value, TRTModule) or acceleration_of(value) is not None
 
 
 class Actions:
@@ -59,45 +65,51 @@ class Actions:
     def _names(self) -> dict[str, Any]:
         return {**self._shell.user_ns, **(self._local_names or {})}
 
-    def trtconvert(self, cell: str | None) -> TRTModule:
+    def trtconvert(self, cell: str | None) -> Any:
         __tracebackhide__ = True
         name = self._chosen_name()
-        example, module = self._convert(cell, api.convert_calls)
+        example, result = self._convert(cell, api.convert_calls)
         name = name or example.name
-        self._shell.user_ns[name] = module
-        bench = self._workbench(name, module, example.name)
-        self._magics.outputs.show("trtconvert", name, Dashboard(bench))
-        return module
+        self._shell.user_ns[name] = result
+        self._magics.outputs.show("trtconvert", name, self._dashboard(name, result, example.name))
+        return result
 
     def trtcoverage(self, cell: str | None) -> Report:
         __tracebackhide__ = True
         rest = self._arguments.rest
-        if cell is None and len(rest) == 1 and isinstance(self._names.get(rest[0].text), TRTModule):
+        if cell is None and len(rest) == 1 and _is_converted(self._names.get(rest[0].text)):
             if self._options:
                 raise OptionError(
                     f"{rest[0].text} is converted already, so flags have no effect on it."
                 )
             name, module = self._converted(rest[0])
-            report = module.report
-            panel: Any = Dashboard(self._workbench(name, module), "Coverage")
+            report, panel = api.analyze(module), self._dashboard(name, module)
         else:
-            example, report = self._convert(cell, api.analyze_calls)
+            example, made = self._convert(cell, api.analyze_calls)
+            report = made if isinstance(made, Report) else api.analyze(made)
             name, panel = example.name, CoverageExplorer(report)
         self._magics.outputs.show("trtcoverage", name, panel)
         return report
 
-    def trtshapes(self, cell: None) -> None:
+    def _dashboard(self, name: str, converted: Any, usual_name: str | None = None) -> Panel:
+        if acceleration := acceleration_of(converted):
+            return AcceleratedDashboard(name, self._shell.user_ns, acceleration)
+        return Dashboard(self._workbench(name, converted, usual_name))
+
+    def trtshapes(self, cell: None) -> TRTModule:
         bench = self._workbench(*self._only_module("trtshapes"))
         bench.seen = self._options.get("seen", bench.seen)
         if not isinstance(bench.seen, Recording | None):
             raise OptionError("--seen takes what `with nbtrt.record(model) as seen:` gives.")
         self._magics.outputs.show("trtshapes", bench.name, Dashboard(bench, "Shapes"))
+        return bench.module
 
-    def trtaccuracy(self, cell: None) -> None:
+    def trtaccuracy(self, cell: None) -> Accuracy:
         bench = self._workbench(*self._only_module("trtaccuracy"))
         if self._options.get("trace"):
             bench.trace_error()
         self._magics.outputs.show("trtaccuracy", bench.name, Dashboard(bench, "Accuracy"))
+        return bench.report.accuracy
 
     def trtbench(self, cell: None) -> Timings:
         if not self._arguments.rest:
@@ -127,12 +139,19 @@ class Actions:
             raise OptionError(f"--name takes a variable name, such as fast; got {name!r:.60}.")
         return name
 
-    def _convert(self, cell: str | None, work: Callable[..., Result]) -> tuple[Example, Result]:
+    def _convert(self, cell: str | None, work: Callable[..., Any]) -> tuple[Example, Any]:
         __tracebackhide__ = True
         options = self._conversion_options()
         example = self._example(cell)
         with showing_progress() as bar:
             try:
+                if example.method is not None:
+                    accelerator = api.accelerator_for(example.module, example.run(), options)
+                    return example, accelerator.accelerate(bar.stage)
+                if "on_miss" in options:
+                    raise OptionError(
+                        "--on-miss is for a method or a pipeline. A converted module always raises."
+                    )
                 return example, work(example.module, example.calls, options, bar.stage)
             except Exception as error:
                 raise error.with_traceback(users_traceback(error))  # noqa: B904
@@ -141,7 +160,9 @@ class Actions:
         """Bad flags are refused before the body runs, which may be long."""
         options = self._magics.defaults() | self._options
         options.pop("name", None)
-        settings_from({k: v for k, v in options.items() if k not in ("shapes", "calibration")})
+        settings_from(
+            {k: v for k, v in options.items() if k not in ("shapes", "calibration", "on_miss")}
+        )
         return options
 
     async def await_body(self, cell: str) -> None:
@@ -171,7 +192,9 @@ class Actions:
             )
         if (path := self._path(rest)) is not None:
             return Example(variable_name(Path(path).stem), path, [(None, None)])
-        return Body(self._shell, " ".join(word.raw for word in rest), 1).run(self._local_names)
+        return Body(self._shell, " ".join(word.raw for word in rest), 1, self._local_names).run(
+            self._local_names
+        )
 
     def _path(self, words: list[Word]) -> Any:
         if len(words) == 1 and (
@@ -185,13 +208,13 @@ class Actions:
                 )
             return value
         text = " ".join(word.text for word in words)
-        is_path = text.lower().endswith(".onnx") or os.path.isfile(text)
+        is_path = text.lower().endswith((".onnx", ".pt2")) or os.path.isfile(text)
         return " ".join(str(word.value(self._names)) for word in words) if is_path else None
 
-    def _converted(self, word: Word) -> tuple[str, TRTModule]:
+    def _converted(self, word: Word) -> tuple[str, Any]:
         name, names = word.text.removeprefix("$"), self._names
         value = Word(name, f"${name}").value(names) if name.partition(".")[0] in names else None
-        if not isinstance(value, TRTModule):
+        if not _is_converted(value):
             known = [
                 key for key, held in names.items() if isinstance(held, TRTModule) and key[0] != "_"
             ]
@@ -208,7 +231,10 @@ class Actions:
             raise OptionError(
                 f"Name one variable that holds a converted module: %{magic} model_trt"
             )
-        return self._converted(self._arguments.rest[0])
+        name, module = self._converted(self._arguments.rest[0])
+        if not isinstance(module, TRTModule):
+            raise OptionError(f"{name} has several parts. %trtcoverage {name} shows them all.")
+        return name, module
 
     def _workbench(self, name: str, module: TRTModule, usual_name: str | None = None) -> Workbench:
         bench = Workbench(

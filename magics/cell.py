@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
+import functools
 import inspect
 import re
 import traceback
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from nbtrt.core.errors import OptionError
-from nbtrt.core.structure import flatten, map_tensors
+from nbtrt.core.structure import flatten, holds_tensor
+from nbtrt.core.user_code import is_users_module
+from nbtrt.objects.copying import faithful_copy
+from nbtrt.objects.search import modules_in, named_globals
 
 _HOOK = "__nbtrt_call__"
 _HOW = "End it with a call of the module, such as model(x)."
@@ -22,39 +28,69 @@ _HOW = "End it with a call of the module, such as model(x)."
 
 @dataclass
 class Example:
-    """The model and the calls that a cell ends in."""
+    """The callee and the calls that a cell ends in."""
 
     name: str  # a variable name to suit the callee
-    module: Any = None
+    module: Any = None  # what is converted or accelerated
     calls: list[tuple[Any, Any]] = field(default_factory=list)
+    method: str | None = None  # for an object to accelerate; "__call__" if it is called itself
     _by_form: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
-    def note(self, text: str, is_assigned: bool, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for a call. The module runs only if the cell wants its result."""
+    def note(self, text: str, is_used: bool, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for a call, which is made only if the cell wants its result."""
         __tracebackhide__ = True
-        is_forward = getattr(callee, "__name__", "") == "forward" and hasattr(callee, "__self__")
-        module = callee.__self__ if is_forward else callee
-        if not isinstance(module, torch.nn.Module):
-            kind = "class" if isinstance(module, type) else type(module).__name__
+        subject, method = _subject_of(callee, (args, kwargs))
+        if subject is None:
+            kind = "class" if isinstance(callee, type) else type(callee).__name__
             raise OptionError(
-                f"The last statement calls {text}, a {kind}, not an nn.Module. {_HOW}"
+                f"The last statement calls {text}, a {kind}, not an nn.Module, a pipeline, or a "
+                f"function of tensors. {_HOW}"
             )
-        if module is not self.module:
-            self.module, self.calls, self._by_form = module, [], {}
-        leaves, layout = flatten((args, kwargs))
-        form = repr([layout, *((x.dtype, x.shape) if torch.is_tensor(x) else x for x in leaves)])
-        if form not in self._by_form:
-            self._by_form[form] = map_tensors(lambda x: x.detach().clone(), (args, kwargs))
-        self.calls.append(self._by_form[form])
-        return callee(*args, **kwargs) if is_assigned else None
+        if subject is not self.module:
+            self.module, self.method, self.calls, self._by_form = subject, method, [], {}
+        if method is None:
+            leaves, layout = flatten((args, kwargs))
+            kinds = ((x.dtype, x.shape) if torch.is_tensor(x) else x for x in leaves)
+            form = repr([layout, *kinds])
+            if form not in self._by_form:
+                self._by_form[form] = faithful_copy((args, kwargs))
+            self.calls.append(self._by_form[form])
+        else:
+            self.calls.append(faithful_copy((args, kwargs)))
+        return callee(*args, **kwargs) if is_used else None
+
+    def run(self) -> Callable[[Any], Any]:
+        """A function that makes the calls again, on whichever object it is given."""
+        calls, method = self.calls, self.method or "__call__"
+        return lambda it: [getattr(it, method)(*a, **k) for a, k in faithful_copy(calls)]
+
+
+def _subject_of(callee: Any, arguments: Any) -> tuple[Any, str | None]:
+    """What to convert; or what to accelerate, and its method. None if there is neither."""
+    owner, name = getattr(callee, "__self__", None), getattr(callee, "__name__", "")
+    if isinstance(callee, torch.nn.Module) or (
+        isinstance(owner, torch.nn.Module) and name == "forward"
+    ):
+        return callee if owner is None else owner, None
+    if isinstance(callee, type) or not callable(callee) or name in vars(builtins):
+        return None, None
+    if isinstance(callee, types.MethodType) and modules_in(owner):
+        return owner, name
+    takes_tensors = holds_tensor(arguments)
+    is_function = isinstance(callee, types.FunctionType | functools.partial)
+    if not (is_function and takes_tensors) and modules_in(named_globals(callee)):
+        return callee, "__call__"
+    return (callee if takes_tensors and not isinstance(owner, torch.Tensor) else None), None
 
 
 class Body:
     """A magic's code, compiled so that running it fills `example`."""
 
-    def __init__(self, shell: Any, code: str, first_line: int) -> None:
+    def __init__(
+        self, shell: Any, code: str, first_line: int, local_names: dict[str, Any] | None = None
+    ) -> None:
         __tracebackhide__ = True
-        if flag := re.match(r"\s*(--[a-zA-Z][\w-]*)", code):
+        if flag := re.match(r"(?:\s*#.*\n)*\s*(--[a-zA-Z][\w-]*)", code):
             raise OptionError(
                 f"The cell's body begins with {flag[1]}. Put every flag on the magic's own line; "
                 "long specs can be a variable, as in --shapes $profiles."
@@ -63,20 +99,58 @@ class Body:
         source = "\n" * (first_line - 1 + blank) + shell.transform_cell(code)
         filename = _register(shell, source)
         tree = ast.parse(source, filename)
-        statements = _final_calls(tree.body)
-        if not statements:
+        self._shell, self._names = shell, {**shell.user_ns, **(local_names or {})}
+        found = self._final_calls(tree.body)
+        if not found:
             last = f"`{ast.unparse(tree.body[-1]).splitlines()[0]}`" if tree.body else "nothing"
             raise OptionError(f"The code to convert ends in {last}. {_HOW}")
-        self._shell, self._example = shell, Example(_name_for(statements[-1].value.func))
-        for statement in statements:
-            call = statement.value
-            facts = [
-                ast.Constant(ast.unparse(call.func)),
-                ast.Constant(not isinstance(statement, ast.Expr)),
-            ]
+        self._example, self._callee = Example(""), found[-1][0].func
+        for call, is_used in found:
+            facts = [ast.Constant(ast.unparse(call.func)), ast.Constant(is_used)]
             call.args, call.func = [*facts, call.func, *call.args], ast.Name(_HOOK, ast.Load())
         ast.fix_missing_locations(tree)
         self._program = compile(tree, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
+
+    def _final_calls(self, body: list[ast.stmt]) -> list[tuple[ast.Call, bool]]:
+        """Of one callee, in the last statements, and whether each result is used."""
+        if body and isinstance(body[-1], ast.With | ast.For | ast.AsyncWith | ast.AsyncFor):
+            return self._final_calls(body[-1].body)
+        found: list[tuple[ast.Call, bool]] = []
+        for statement in reversed(body):
+            value: Any = statement.value if isinstance(statement, ast.Expr | ast.Assign) else None
+            call = value and (
+                self._model_call(value) or (value if isinstance(value, ast.Call) else None)
+            )
+            if not call or (found and ast.dump(call.func) != ast.dump(found[0][0].func)):
+                break
+            found.insert(0, (call, call is not value or isinstance(statement, ast.Assign)))
+        return found
+
+    def _model_call(self, node: ast.AST) -> ast.Call | None:
+        """`model(x)` in `model(x).logits.argmax(-1)`, or in `print(model(x).shape)`."""
+        if isinstance(node, ast.Attribute | ast.Subscript | ast.Starred | ast.FormattedValue):
+            return self._model_call(node.value)
+        if isinstance(node, ast.Call) and not self._only_uses_a_result(node.func):
+            return node
+        return next(filter(None, map(self._model_call, ast.iter_child_nodes(node))), None)
+
+    def _only_uses_a_result(self, callee: ast.expr) -> bool:
+        """A built-in, a library's function, or a method of what another call returns."""
+        if isinstance(callee, ast.Name):
+            return callee.id not in self._names and callee.id in (*vars(builtins), "display")
+        root: Any = callee
+        while isinstance(root, ast.Attribute | ast.Subscript):
+            root = root.value
+        if isinstance(root, ast.Call):
+            attribute = getattr(callee, "attr", "")
+            return (
+                root is not callee and hasattr(torch.Tensor, attribute) and attribute != "forward"
+            )
+        value = self._names.get(getattr(root, "id", ""))
+        if isinstance(value, types.ModuleType):
+            return not is_users_module(value.__name__)
+        is_decode = getattr(callee, "attr", "") in ("decode", "batch_decode")
+        return is_decode and value is not None and not modules_in(value)  # a tokenizer's
 
     def run(self, local_names: dict[str, Any] | None = None) -> Example:
         __tracebackhide__ = True
@@ -107,6 +181,11 @@ class Body:
             raise OptionError(
                 "The loop that ends the cell made no call. Check that its data is not empty."
             )
+        is_method = self._example.method not in (None, "__call__")
+        callee = self._callee
+        self._example.name = _name_for(
+            callee.value if is_method and isinstance(callee, ast.Attribute) else callee
+        )
 
 
 def _register(shell: Any, source: str) -> str:
@@ -118,21 +197,6 @@ def _register(shell: Any, source: str) -> str:
     )
     digits = re.search(r"\d+", next(filter(None, labels), ("", ""))[1])
     return shell.compile.cache(source, int(digits[0]) if digits else shell.execution_count)
-
-
-def _final_calls(body: list[ast.stmt]) -> list[Any]:
-    """The statements at the end that call one callee, also inside a `with` or a `for`."""
-    if body and isinstance(body[-1], ast.With | ast.For | ast.AsyncWith | ast.AsyncFor):
-        return _final_calls(body[-1].body)
-    found: list[Any] = []
-    for statement in reversed(body):
-        call = statement.value if isinstance(statement, ast.Expr | ast.Assign) else None
-        if not isinstance(call, ast.Call):
-            break
-        if found and ast.dump(call.func) != ast.dump(found[0].value.func):
-            break
-        found.insert(0, statement)
-    return found
 
 
 def _name_for(callee: ast.expr) -> str:

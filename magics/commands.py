@@ -139,8 +139,10 @@ class TRTMagics(Magics):
             %trtconvert [flags] model(x)
             %trtconvert [flags] model.onnx
 
-        The last statement is a call of the module, and the result is bound as model_trt. If the
-        cell ends in several calls, the ranges are learnt from them. Write a variable as $name.
+        The last statement is a call of a module or a function, and the result is bound as
+        model_trt. Above model.generate(...) or pipe(...), it is an accelerated copy of that object.
+        If the cell ends in several calls, the ranges are learnt from them. Write a variable as
+        $name.
         """
         __tracebackhide__ = True
         return self._run("trtconvert", line, cell, local_ns)
@@ -159,15 +161,15 @@ class TRTMagics(Magics):
 
     @line_magic
     @_magic
-    def trtshapes(self, line: str, local_ns: Any = None) -> None:
+    def trtshapes(self, line: str, local_ns: Any = None) -> Any:
         """Edit the shapes and profiles of a converted module: %trtshapes model_trt"""
-        self._run("trtshapes", line, None, local_ns)
+        return self._run("trtshapes", line, None, local_ns)
 
     @line_magic
     @_magic
-    def trtaccuracy(self, line: str, local_ns: Any = None) -> None:
+    def trtaccuracy(self, line: str, local_ns: Any = None) -> Any:
         """Show a converted module's errors, and change its precision: %trtaccuracy model_trt"""
-        self._run("trtaccuracy", line, None, local_ns)
+        return self._run("trtaccuracy", line, None, local_ns)
 
     @line_magic
     @_magic

@@ -10,7 +10,7 @@ from nbtrt.core.errors import NbtrtError
 from nbtrt.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from nbtrt.api import analyze, convert, load
+    from nbtrt.api import accelerate, analyze, convert, load, save
     from nbtrt.benchmarking.runner import benchmark
     from nbtrt.core.cache import clear_cache
     from nbtrt.core.report import Report
@@ -27,6 +27,7 @@ __all__ = [
     "NbtrtError",
     "Report",
     "TRTModule",
+    "accelerate",
     "analyze",
     "benchmark",
     "clear_cache",
@@ -37,12 +38,14 @@ __all__ = [
     "load",
     "record",
     "remove_converter",
+    "save",
 ]
 
 # Imported on first use, so that loading the extension does not wait for torch.
 _HOMES = {
     "Report": "core.report",
     "TRTModule": "module",
+    "accelerate": "api",
     "analyze": "api",
     "benchmark": "benchmarking.runner",
     "clear_cache": "core.cache",
@@ -53,6 +56,7 @@ _HOMES = {
     "load": "api",
     "record": "shapes.recording",
     "remove_converter": "rewrites.registry",
+    "save": "api",
 }
 
 _checkout.find_sibling_packages()

@@ -1,18 +1,21 @@
-"""`convert`, `analyze` and `load`."""
+"""`convert`, `accelerate`, `analyze`, `save` and `load`."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections import UserDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
+from nbtrt.acceleration.accelerator import Accelerator
 from nbtrt.backend.build_context import Progress
 from nbtrt.capture.snapshot import nesting_encoders, snapshot
-from nbtrt.core import interrupts
+from nbtrt.core import interrupts, log_capture
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.errors import OptionError
 from nbtrt.core.report import Report
@@ -20,15 +23,19 @@ from nbtrt.core.settings import Settings, settings_from
 from nbtrt.core.torch_private import unwrapped
 from nbtrt.ir.selection import as_names
 from nbtrt.module import TRTModule
+from nbtrt.pipeline import callables
 from nbtrt.pipeline.conversion import run_conversion
 from nbtrt.pipeline.examples import calibration_calls, private_call, same_form
 from nbtrt.pipeline.module_source import NOTHING_CONVERTED, ModuleSource
 from nbtrt.pipeline.onnx_file.source import open_onnx
 from nbtrt.pipeline.source import ModelSource
+from nbtrt.runtime.accelerated import Acceleration, acceleration_of
 from nbtrt.shapes.recording import Recording, latest_recording
+from nbtrt.shapes.spec import parse_profiles
 from nbtrt.storage import archive
 
-Model = nn.Module | str | os.PathLike[str]
+Subject = TypeVar("Subject")
+Model = Callable[..., Any] | ExportedProgram | str | os.PathLike[str]
 
 
 def convert(
@@ -59,7 +66,10 @@ def convert(
     timeout: float | None = None,
     resize_example: bool = False,
 ) -> TRTModule:
-    """Convert `module`, or an ONNX file, for calls like `module(*args, **kwargs)`.
+    """Convert a module or any other callable of tensors for calls like `module(*args, **kwargs)`.
+
+    It may also be an `ExportedProgram`, or the path of an ONNX or .pt2 file. Loading a .pt2 file
+    unpickles it, so pass only one that you trust.
 
     `args` is one tensor, or a tuple or list of the positional arguments. `shapes` maps arguments
     to specs, as in `{"x": "1:8:32,3,224,224"}`; a list of such maps gives several profiles. The
@@ -76,10 +86,49 @@ def convert(
 
 
 def analyze(
-    module: Model, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
+    module: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Report:
-    """The report of `convert(module, args, kwargs, **options)`, with no engine kept."""
+    """The report of `convert(module, args, kwargs, **options)`, with no engine kept.
+
+    Given only what `convert` or `accelerate` has returned, it gives the report of that.
+    """
+    if args is None and kwargs is None and not options:
+        if isinstance(module, TRTModule):
+            return module.report
+        if acceleration := acceleration_of(module):
+            return acceleration.current_report()
     return analyze_calls(module, [(args, kwargs)], options)
+
+
+def accelerate(
+    subject: Subject, run: Callable[[Subject], Any], *, on_miss: str = "torch", **options: Any
+) -> Subject:
+    """A copy of `subject`, such as a model or a pipeline, with engines where `run` computes.
+
+    `run` makes real calls, and is made several times. The copy is used exactly as the subject is,
+    and shares its weights. A call that no engine takes runs in torch, or with `on_miss="raise"`
+    raises. The options are those of `convert`.
+    """
+    return accelerator_for(subject, run, {"on_miss": on_miss, **options}).accelerate()
+
+
+def accelerator_for(subject: Any, run: Any, options: dict[str, Any]) -> Accelerator:
+    options = dict(options)
+    on_miss, profiles = options.pop("on_miss", "torch"), parse_profiles(options.pop("shapes", None))
+    if on_miss not in ("torch", "raise"):
+        raise OptionError(f'on_miss must be "torch" or "raise"; got {on_miss!r:.60}.')
+    if options.pop("calibration", None) is not None:
+        raise OptionError("accelerate calibrates on the calls of the run. Put the data there.")
+    if len(profiles) > 1:
+        raise OptionError("accelerate chooses the profiles. Give one range for each axis or input.")
+    if not callable(run) or isinstance(run, nn.Module):
+        raise OptionError(
+            "run must be a function that makes real calls, as in lambda pipe: pipe(prompt); got "
+            f"{type(run).__name__}."
+        )
+    if isinstance(subject, TRTModule) or acceleration_of(subject):
+        raise OptionError("This is converted already. Pass the original.")
+    return Accelerator(subject, run, settings_from(options), next(iter(profiles), {}), on_miss)
 
 
 def analyze_calls(
@@ -109,10 +158,23 @@ def prepare(
     shapes, calibration = options.pop("shapes", None), options.pop("calibration", None)
     settings = settings_from(options)
     with interrupts.held(), torch.inference_mode(False):
+        if isinstance(module, str | os.PathLike) and str(module).lower().endswith(".pt2"):
+            with log_capture.collect([]):
+                module = callables.read_program(module)
         if isinstance(module, str | os.PathLike):
             source: ModelSource = open_onnx(module, *calls[0], shapes)
+        elif isinstance(module, ExportedProgram):
+            is_bare = calls[0][0] is None and not calls[0][1] and module.example_inputs
+            model = callables.module_of_program(module)
+            source = _source_of(model, [module.example_inputs] if is_bare else calls)
+            source.name, settings = "ExportedProgram", as_names(settings, model)
+            shapes = shapes or callables.shapes_of_program(module, list(source.example.tensors))
         else:
-            source, settings = _source_of(module, calls), as_names(settings, _checked(module))
+            model = _checked(module)
+            source, settings = _source_of(model, calls), as_names(settings, model)
+            source.name = (
+                source.name if isinstance(module, nn.Module) else callables.name_of(module)
+            )
         source.seen = shapes if isinstance(shapes, Recording) else latest_recording(module)
         if calibration is not None:
             source.calibration = calibration_calls(source.calls[0], calibration)
@@ -129,23 +191,28 @@ def _checked(module: Any) -> nn.Module:
             "A TorchScript module cannot be captured. Pass the nn.Module that it was made from, or "
             "export it to ONNX and pass the file's path."
         )
-    if not isinstance(module, nn.Module):
+    if isinstance(module, type) or not callable(module):
         cure = (
-            "Create an instance first."
-            if isinstance(module, type)
-            else "Wrap a function in an nn.Module."
+            "Create an instance first." if callable(module) else "For a pipeline, use accelerate."
         )
         raise OptionError(
-            f"Expected an nn.Module or the path of an ONNX file; got {module!r:.60}. {cure}"
+            f"Expected a callable of tensors, or the path of a model; got {module!r:.60}. {cure}"
         )
-    return unwrapped(module)
+    if acceleration_of(module):
+        raise OptionError("This is accelerated already. Pass the original.")
+    return unwrapped(module) if isinstance(module, nn.Module) else callables.CallableModule(module)
+
+
+def _call_of(module: nn.Module, args: Any, kwargs: Any) -> Call:
+    if isinstance(args, UserDict) and not kwargs:  # a tokenizer's output
+        as_keywords = callables.takes_keywords_of(module.forward, args)
+        args, kwargs = ((), args) if as_keywords else ((args,), None)
+    return Call.of(signature_of(module.forward), args, kwargs)
 
 
 def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> ModelSource:
-    module = _checked(module)
-    signature = signature_of(module.forward)
     distinct = {id(call): call for call in calls}  # a loop's calls of one shape share an entry
-    copies = {key: private_call(Call.of(signature, *call)) for key, call in distinct.items()}
+    copies = {key: private_call(_call_of(module, *call)) for key, call in distinct.items()}
     copies = {key: same_form(copies[id(calls[0])], call) for key, call in copies.items()}
     source = ModuleSource(snapshot(module), [copies[id(call)] for call in calls], original=module)
     inputs = list(source.example.tensors.values())
@@ -164,18 +231,31 @@ def _source_of(module: nn.Module, calls: Sequence[tuple[Any, Any]]) -> ModelSour
     return source
 
 
+def save(converted: Any, path: str | os.PathLike[str]) -> None:
+    """Write what `convert` or `accelerate` has returned into one file, which `load` opens."""
+    if isinstance(converted, TRTModule):
+        converted.save(path)
+    elif acceleration := acceleration_of(converted):
+        archive.write(acceleration, path)
+    else:
+        raise OptionError(
+            f"save takes what convert or accelerate returns; got {type(converted).__name__}."
+        )
+
+
 def load(
     path: str | os.PathLike[str],
-    module: nn.Module | None = None,
+    module: Any = None,
     *,
     runtime: str = "auto",
     flavour: str = "auto",
     device: Any = None,
-) -> TRTModule:
-    """Open a file written by `TRTModule.save`. A plan is native code: load only files you trust.
+) -> Any:
+    """Open a file written by `save`. A plan is native code: load only files you trust.
 
     Plans that do not fit this TensorRT or GPU are rebuilt from the stored ONNX. `module`, an
-    instance of the original class, is needed only if Python was kept around converted submodules.
+    instance of the original class, is needed if it was accelerated, or if Python was kept around
+    converted submodules.
     """
-    placement = Settings(runtime=runtime, flavour=flavour, device=device)
-    return TRTModule(archive.read(path, placement, module))
+    loaded = archive.read(path, Settings(runtime=runtime, flavour=flavour, device=device), module)
+    return loaded.applied_to(module) if isinstance(loaded, Acceleration) else TRTModule(loaded)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -28,6 +28,8 @@ from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.dispatcher import Dispatcher
 from nbtrt.runtime.moving import moved_to
 from nbtrt.runtime.original import OriginalInTorch
+from nbtrt.shapes.space import with_axes_set
+from nbtrt.shapes.spec import parse_profiles
 from nbtrt.storage import archive, deployment
 
 _STATE_KEY = "archive"
@@ -157,7 +159,7 @@ class TRTModule(nn.Module):
         python = old.body.kept_python() if old else None
         data = value.cpu().numpy().tobytes() if isinstance(value, torch.Tensor) else b""
         placement = old.settings if old else Settings()
-        self._adopt(archive.read(io.BytesIO(data), placement, python))
+        self._adopt(cast(CompiledModel, archive.read(io.BytesIO(data), placement, python)))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TRTModule:
         # Plans and weights never change, so the copy shares them; executors and state are its own.
@@ -235,7 +237,15 @@ def rebuild(
     module: TRTModule, options: dict[str, Any], progress: Progress | None = None
 ) -> TRTModule:
     converted, source, options = conversion_of(module), source_of(module), dict(options)
-    shapes = options.pop("shapes", converted.guard.space.specs())
+    built = converted.guard.space.specs()
+    shapes = parse_profiles(options.pop("shapes", built))
+    # A named axis alone changes that axis, and leaves the rest as it was built.
+    if (
+        len(shapes) == 1
+        and shapes[0]
+        and shapes[0].keys() <= converted.guard.space.profiles[0].keys() - built[0].keys()
+    ):
+        shapes = [with_axes_set(profile, shapes[0]) for profile in built]
     if (data := options.pop("calibration", None)) is not None:
         source = replace(source, calibration=calibration_calls(source.calls[0], data))
     settings = settings_from({"resize_example": True, **options}, converted.settings)

@@ -7,7 +7,7 @@ from torch import nn
 
 import nbtrt
 from nbtrt.core.settings import CHOICES
-from nbtrt.core.structure import tensors_in
+from nbtrt.core.structure import named_leaves, tensors_in
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.verify.tolerance import TF32
 
@@ -99,3 +99,14 @@ def python(code, cwd=None, env=None):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def assert_close_results(actual, expected):
+    """For what libraries return: tensors, arrays, floats and strings, nested in any way."""
+    ours, theirs = named_leaves(actual), named_leaves(expected)
+    assert ours.keys() == theirs.keys() and theirs
+    for name, value in theirs.items():
+        if isinstance(value, str):
+            assert ours[name] == value
+        else:
+            torch.testing.assert_close(ours[name], value, rtol=2e-3, atol=2e-4)

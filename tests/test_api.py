@@ -166,7 +166,7 @@ def test_chatter_is_kept_on_the_report(capfd):
     ("arguments", "options", "message"),
     [
         ((Sandwich, torch.ones(1, 4)), {}, "Create an instance"),
-        ((torch.relu, torch.ones(1, 4)), {}, "Wrap a function"),
+        ((5, torch.ones(1, 4)), {}, "a callable of tensors"),
         ((Sandwich(), {"x": torch.ones(1, 4)}), {}, "kwargs="),
         ((Sandwich(), ()), {}, "missing a required argument: 'x'"),
         ((Sandwich(), torch.ones([1] * 8 + [4])), {}, "9 axes"),

@@ -51,7 +51,7 @@ def accuracy_html(report: Report) -> Html:
         for e in accuracy.outputs[:_ROWS]
     ]
     checks = [
-        div(f"{check.label}: ", span(format_shapes(check.shapes), css="dim"))
+        div(check.label, ": " * bool(check.shapes), span(format_shapes(check.shapes), css="dim"))
         for check in accuracy.checks
     ]
     return join(

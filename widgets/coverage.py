@@ -138,7 +138,8 @@ class CoverageExplorer(Panel):
         super().__init__()
         self._report, self.coverage = report, CoverageView(self)
         self.coverage.load(report)
-        self.compose(w.HTML(report_html.headline(report, None)), self.coverage.widget, self.message)
+        top = markup.join(report_html.headline(report, None), report_html.parts_and_misses(report))
+        self.compose(w.HTML(top), self.coverage.widget, self.message)
 
     def text(self) -> str:
         return repr(self._report)

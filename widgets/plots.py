@@ -14,7 +14,6 @@ from matplotlib.ticker import NullFormatter
 
 from nbtrt.benchmarking.timings import Sweep, Timings, percentile
 from nbtrt.core.errors import OptionError, did_you_mean
-from nbtrt.core.formatting import format_shapes
 from nbtrt.core.report_rows import LayerError
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers; markers differ too.
@@ -81,7 +80,7 @@ def _distribution(timings: Timings, axes: Any) -> None:
     axes.set_yticks(range(len(timings.series)), [_plain(series.name) for series in timings.series])
     axes.set_ylim(len(timings.series) - 0.6, -0.6)
     axes.set_xlim(0, 1.15 * max(percentile(ms, 99) for ms in timings.main.ms.values()))
-    _style(axes, f"Latency at {format_shapes(timings.main.shapes)}"[:60], "milliseconds")
+    _style(axes, f"Latency {timings.subject}"[:60], "milliseconds")
 
 
 def _sweep(timings: Timings, sweep: Sweep, throughput: bool, axes: Any) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbtrt.core.formatting import percent, plural
-from nbtrt.core.report import Report, memory_text, precision_text
+from nbtrt.core.report import PART_COLUMNS, Report, memory_text, part_cells, precision_text
 from nbtrt.core.report_rows import STATUSES, OpRow, SegmentRow, by_op
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html
@@ -21,6 +21,7 @@ _BEST_FIRST = STATUSES[::-1]
 def report_html(report: Report, name: str | None = None, more: Html | None = None) -> Html:
     body = join(
         headline(report, name),
+        parts_and_misses(report),
         overview(report),
         heading("Ops"),
         op_table(report.ops, report),
@@ -28,6 +29,18 @@ def report_html(report: Report, name: str | None = None, more: Html | None = Non
         more,
     )
     return markup.standalone(body, repr(report))
+
+
+def parts_and_misses(report: Report) -> Html:
+    """Empty for anything but what `accelerate` returns."""
+    parts = ((code(name), *rest, code(ranges)) for name, *rest, ranges in part_cells(report))
+    misses = ((code(miss.part), f"{miss.count:,}", miss.problem) for miss in report.misses)
+    return join(
+        [heading("Parts"), markup.table([c.capitalize() for c in PART_COLUMNS], parts)]
+        * bool(report.parts),
+        [heading("Calls that ran in torch"), markup.table(("Part", "Calls", "Why"), misses)]
+        * bool(report.misses),
+    )
 
 
 def headline(report: Report, name: str | None) -> Html:

@@ -27,20 +27,28 @@ class Entry:
     def fixed(cls, size: int, name: str = "") -> Entry:
         return cls(False, str(size), str(size), str(size), name=name)
 
+    @property
+    def is_sum(self) -> bool:
+        """Its name is then the sum, such as `past+seq`, and it has no sizes of its own."""
+        return "+" in self.name or "-" in self.name
+
     def __str__(self) -> str:
         low, opt, high, step, name = (
             x.strip() for x in (self.min, self.opt, self.max, self.step, self.name)
         )
+        if self.is_sum:
+            return name
         sizes = f"{low}:{opt}:{high}" + (f"/{step}" if step != "1" else "") if self.ranged else opt
         return f"{name}={sizes}" if name else sizes
 
     def fault(self) -> str | None:
-        for field in ("min", "opt", "max", "step") if self.ranged else ("opt",):
+        fields = ("min", "opt", "max", "step") if self.ranged else ("opt",)
+        for field in () if self.is_sum else fields:
             text = getattr(self, field).strip()
             if not (text.isascii() and text.isdigit()):
                 return f"{field if self.ranged else 'The size'} must be a whole number."
-        if self.name.strip() and not self.name.strip().isidentifier():
-            return "A name is one word, such as batch."
+        if self.name.strip() and not (self.is_sum or self.name.strip().isidentifier()):
+            return "A name is one word, such as batch, or a sum, such as past+seq."
         try:
             parse_spec([str(self)], "it")
         except ShapeError as error:
@@ -56,7 +64,9 @@ class Draft:
         self.inputs = list(space.axes)
         self.profiles: list[dict[Place, Entry]] = [
             {
-                (owner, index): Entry(
+                (owner, index): Entry(False, "", "", "", name=str(a))
+                if a.terms
+                else Entry(
                     a.min != a.max, str(a.min), str(a.opt), str(a.max), str(a.step), a.name or ""
                 )
                 for owner, spec in specs.items()

@@ -65,6 +65,9 @@ def _new_worker(target: Target) -> Worker:
 @contextlib.contextmanager
 def shared_worker(target: Target) -> Iterator[None]:
     """One worker for every conversion in the block, to save its start-up in a long sweep."""
+    if _shared.get():
+        yield
+        return
     with contextlib.closing(_new_worker(target)) as worker:
         token = _shared.set(worker)
         try:

@@ -15,7 +15,8 @@ import torch
 from nbtrt.backend.engine import Engine
 from nbtrt.benchmarking.segment_times import layer_times, segment_times
 from nbtrt.benchmarking.stopwatch import interleaved
-from nbtrt.benchmarking.timings import Measurement, Series, Sweep, Timings
+from nbtrt.benchmarking.timings import PREVIEW_NOTE, Measurement, Series, Sweep, Timings
+from nbtrt.benchmarking.whole_run import time_run
 from nbtrt.capture.running import autocasting
 from nbtrt.capture.sandbox import sandbox
 from nbtrt.capture.screening import Refused
@@ -26,6 +27,7 @@ from nbtrt.core.errors import InputError, OptionError, did_you_mean, first_line
 from nbtrt.core.formatting import format_shapes
 from nbtrt.module import TRTModule, conversion_of
 from nbtrt.precision.census import NAMES
+from nbtrt.runtime.accelerated import acceleration_of
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point, corner
@@ -37,7 +39,7 @@ Progress = Callable[[float, str], None]
 
 
 def benchmark(
-    *modules: TRTModule | Mapping[str, TRTModule],
+    *modules: Any,
     args: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     axes: Any = None,
@@ -51,16 +53,29 @@ def benchmark(
     They are timed on `args` and `kwargs`, by default the example at opt, and along each ranged
     axis in `axes` (names, or "x:0"; by default all, and `()` for none). `compile` adds
     `torch.compile`, and `baselines` any other callables. `seconds` is the time budget.
+
+    What `accelerate` returns is timed on its run, or on the function given as `args`.
     """
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < 1e6:
         raise OptionError(f"seconds must be a positive number; got {seconds!r}.")
-    named = _named(modules)
+    progress, given = progress or (lambda done, label: None), _named(modules)
+    if len(given) == 1 and (acceleration := acceleration_of(*given.values())):
+        if kwargs or axes or compile or baselines:
+            raise OptionError("An accelerated object takes only args= and seconds=.")
+        ((name, fast),) = given.items()
+        return time_run(name, fast, acceleration, args, float(seconds), progress)
+    if not given or not all(isinstance(module, TRTModule) for module in given.values()):
+        raise OptionError(
+            "benchmark takes modules from nbtrt.convert, or one object from nbtrt.accelerate. Pass "
+            "inputs as args=, and other models as baselines=."
+        )
+    named = {name: conversion_of(module) for name, module in given.items()}
     device = next(iter(named.values())).target.device
     if any(converted.target.device != device for converted in named.values()):
         raise OptionError(
             "The modules run on different devices. Move them to one with .to(device)."
         )
-    bench = _Bench(named, device, progress or (lambda done, label: None))
+    bench = _Bench(named, device, progress)
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with on_device:
         call = bench.main_call(args, kwargs)
@@ -70,7 +85,7 @@ def benchmark(
             return bench.run(call, swept, float(seconds))
 
 
-def _named(modules: tuple[Any, ...]) -> dict[str, CompiledModel]:
+def _named(modules: tuple[Any, ...]) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for number, entry in enumerate(modules, 1):
         named |= (
@@ -78,12 +93,7 @@ def _named(modules: tuple[Any, ...]) -> dict[str, CompiledModel]:
             if isinstance(entry, Mapping)
             else {f"nbtrt {number}" if len(modules) > 1 else "nbtrt": entry}
         )
-    if not named or not all(isinstance(module, TRTModule) for module in named.values()):
-        raise OptionError(
-            "benchmark takes modules from nbtrt.convert. Pass inputs as args=, and other models "
-            "as baselines=."
-        )
-    return {name: conversion_of(module) for name, module in named.items()}
+    return named
 
 
 @dataclass
@@ -177,9 +187,7 @@ class _Bench:
                 Series(name, converted.target.executor, own + tf32 * (own == "fp32"), True), clone
             )
         if not on_gpu:
-            self.notes.append(
-                "These are CPU times of ONNX Runtime. They say nothing about TensorRT's speed."
-            )
+            self.notes.append(PREVIEW_NOTE)
 
     def _add_compiled(self, module: torch.nn.Module, precision: str, call: Call) -> None:
         self.progress(0.0, "torch.compile")

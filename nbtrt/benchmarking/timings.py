@@ -13,6 +13,7 @@ from nbtrt.core.errors import OptionError, did_you_mean
 from nbtrt.core.formatting import format_shapes, table
 from nbtrt.shapes.ranges import Range
 
+PREVIEW_NOTE = "These are CPU times of ONNX Runtime. They say nothing about TensorRT's speed."
 _RESAMPLES = 1000
 
 
@@ -97,6 +98,10 @@ class Timings:
         return f"{' and '.join(executors)} on {self.hardware}"
 
     @property
+    def subject(self) -> str:
+        return f"at {format_shapes(self.main.shapes)}" if self.main.shapes else "of the whole run"
+
+    @property
     def samples(self) -> list[dict[str, Any]]:
         """One record for each timed call, ready for `pandas.DataFrame`."""
         places = [(None, None, self.main)]
@@ -155,8 +160,12 @@ class Timings:
 
     def __repr__(self) -> str:
         header, *rows = self.rows()
-        heading = f"{self.title}, at {format_shapes(self.main.shapes)}"
-        return "\n".join([heading, table(header, rows), *self.verdicts(), *self.notes])
+        lines = [f"{self.title}, {self.subject}", table(header, rows), *self.verdicts()]
+        if not self.main.shapes and self.segments:
+            parts = next(iter(self.segments.values()))
+            times = [(p, *(f"{ms[p]:.3f}" for ms in self.segments.values())) for p in parts]
+            lines.append(table(("part", *(f"{name} ms" for name in self.segments)), times))
+        return "\n".join([*lines, *self.notes])
 
     def plot(self, kind: str = "all") -> Any:
         """A matplotlib figure: distribution, latency, throughput, segments, layers or all."""

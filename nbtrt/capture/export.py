@@ -29,8 +29,9 @@ from nbtrt.core.errors import CaptureError, first_line
 from nbtrt.core.structure import TreeSpec, flatten, nodes_of
 from nbtrt.ir.graph import Graph, Line, OpOrigin
 from nbtrt.objects.holders import built_in_base
-from nbtrt.objects.state import Change
+from nbtrt.objects.state import Change, State
 from nbtrt.objects.walk import walk
+from nbtrt.shapes.sizes import Size
 from nbtrt.shapes.space import ShapeSpace
 
 _REFILLABLE = (object, dict, OrderedDict, defaultdict, list, types.SimpleNamespace)
@@ -87,6 +88,12 @@ def _run_traced(
             if isinstance(axis, str):
                 trace.symbols[torch_private.symbol_name(size)] = axis
                 torch_private.assume(sizes.setdefault(axis, size) == size)
+    for tensor, axes in zip(tensors, space.axes.values(), strict=True):
+        for size, axis in zip(tensor.shape, axes, strict=True):
+            if isinstance(axis, Size):
+                trace.sums[torch_private.symbol_name(size)] = axis
+                terms = (sizes[t.args[0]] if isinstance(t, Size) else t for t in axis.args)
+                torch_private.assume(size == sum(terms))
     tagging = _TagLines(trace.lines)
     if tensors:
         trace.shape_env = torch_private.shape_env_of(tensors[0])
@@ -95,16 +102,21 @@ def _run_traced(
             lambda test: trace.guards.append((test, current_line(), not tagging.is_in_op)),
         )
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    traced = call.with_tensors(tensors)
-    given, arguments = nodes_of(*traced.arguments.values()), ArgumentWatch(traced)
+    traced = call.with_tensors(tensors).lowered(is_traced=True)
+    given = nodes_of(*traced.arguments.values())
+    with torch_private.real_tensors():
+        state, arguments = State(model), ArgumentWatch(traced)
     with tagging:
         result = run_model(model, traced)
-    if changes := arguments.changes():
+    with torch_private.real_tensors():
+        trace.sizes_kept = [c.path for c in state.changes() if _holds_a_size(c.value)]
+        changes, left = arguments.changes(), arguments.with_changed(result)
+        arguments.restore_outside()
+    if changes:
         opened = [_owner_among(given, change) for change in changes]
-        trace.leaves, trace.layout = flatten(arguments.with_changed(result), given, opened)
+        trace.leaves, trace.layout = flatten(left, given, opened)
     else:
         trace.leaves, trace.layout = flatten(result)
-    arguments.restore_outside()
     if (hidden := next(filter(_hides_tensors, trace.leaves), None)) is not None:
         raise CaptureError(f"forward returns a {type(hidden).__name__}")
     # torch.export misses `self.buffer = ...` in a submodule.
@@ -115,6 +127,13 @@ def _run_traced(
     }
     trace.replaced_buffers = list(replaced)
     return [*filter(Trace.is_traced, trace.leaves), *replaced.values()]
+
+
+def _holds_a_size(value: Any) -> bool:
+    held = (x for visit in walk([value], outside=False) for _, x in visit.children())
+    return not isinstance(value, nn.Module) and any(
+        isinstance(x, torch.SymInt | torch.SymFloat) for x in held
+    )
 
 
 def _hides_tensors(leaf: Any) -> bool:
@@ -134,7 +153,9 @@ def _owner_among(given: list[Any], change: Change) -> Any:
     owner = visit.holder.owner
     kind: Any = type(owner)
     if callable(owner) or built_in_base(kind) not in _REFILLABLE:
-        raise CaptureError(f"forward changes {change.path}, which it is given")
+        raise CaptureError(
+            f"forward changes the {kind.__name__} in its argument {change.visit.first_key}"
+        )
     return owner
 
 
@@ -149,7 +170,11 @@ def capture(
     torch_private.check_torch()
     trace = Trace()
     dynamic = tuple(
-        {index: torch.export.Dim.AUTO for index, axis in enumerate(axes) if isinstance(axis, str)}
+        {
+            index: torch.export.Dim.AUTO
+            for index, axis in enumerate(axes)
+            if not isinstance(axis, int)
+        }
         for axes in space.axes.values()
     )
     tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
@@ -181,6 +206,7 @@ def capture(
         torch_private.release_export(trace.shape_env)
     # Only the ops that stay in torch need their weights on a GPU.
     graph.constants = {name: tensor.cpu() for name, tensor in graph.constants.items()}
+    graph.sizes_kept = trace.sizes_kept
     fold_constants(graph, keep)
     return graph, trace.layout
 

@@ -53,10 +53,12 @@ class Trace:
     lines: list[Line] = field(default_factory=list)
     guards: list[tuple[Any, Line, bool]] = field(default_factory=list)  # see `Condition`
     symbols: dict[str, str] = field(default_factory=dict)  # torch's names to ours
+    sums: dict[str, Size] = field(default_factory=dict)  # torch's names for axes that are sums
     shape_env: Any = None
     leaves: list[Any] = field(default_factory=list)
     layout: TreeSpec = LEAF
     replaced_buffers: list[str] = field(default_factory=list)
+    sizes_kept: list[str] = field(default_factory=list)
 
     @staticmethod
     def is_traced(leaf: Any) -> bool:
@@ -107,7 +109,7 @@ class _Reader:
     def __init__(self, sites: dict[str, OpOrigin], trace: Trace, space: ShapeSpace) -> None:
         self.graph = Graph([], [], [], {}, {})
         self._sites, self._trace, self._space = sites, trace, space
-        self._sizes = {theirs: symbol(ours) for theirs, ours in trace.symbols.items()}
+        self._sizes = {theirs: symbol(ours) for theirs, ours in trace.symbols.items()} | trace.sums
         self._known = set(trace.symbols.values())
         self._results: dict[Node, Any] = {}
         self._by_target: dict[str, str] = {}

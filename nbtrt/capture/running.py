@@ -37,7 +37,14 @@ def python_random_state() -> tuple[Any, ...]:
 
 @contextlib.contextmanager
 def reference_mode() -> Iterator[None]:
-    """No gradients, no TF32, and the same random numbers each time; the user's are restored."""
+    """As `seeded`, and with no TF32."""
+    with seeded(), _without_tf32() if torch.cuda.is_initialized() else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def seeded() -> Iterator[None]:
+    """No gradients, and the same random numbers each time; the user's are restored."""
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     with contextlib.ExitStack() as modes:
         modes.callback(random.setstate, random.getstate())
@@ -48,7 +55,6 @@ def reference_mode() -> Iterator[None]:
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
         if gpus:
-            modes.enter_context(_without_tf32())
             torch.cuda.manual_seed_all(0)
         yield
 

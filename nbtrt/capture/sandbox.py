@@ -72,6 +72,7 @@ class Sandbox:
     ) -> Outcome:
         """On the very objects of the call. `watch` is entered around the model alone."""
         screening = screening or (Screening() if call.is_derived else None)
+        call = call.lowered()
         tensors, arguments = call.tensors, ArgumentWatch(call)
         try:
             with (

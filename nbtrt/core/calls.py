@@ -59,6 +59,7 @@ class Call:
     kwargs: dict[str, Any]
     autocast: Autocast = ()  # under which it was made
     is_derived: bool = False  # made by nbtrt, so its values may break the model's rules
+    numbers: frozenset[str] = frozenset()  # Python numbers that it holds as tensors; see `lifted`
 
     @classmethod
     def of(cls, signature: inspect.Signature, args: Any, kwargs: Any = None) -> Call:
@@ -103,6 +104,26 @@ class Call:
         supply = iter(tensors)
         args, kwargs = map_tensors(lambda _: next(supply), (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
+
+    def with_leaves(self, leaves: Iterable[Any]) -> Call:
+        args, kwargs = flatten((self.args, self.kwargs))[1].build(iter(leaves))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def lifted(self, numbers: frozenset[str]) -> Call:
+        """With those Python numbers as tensors, which can vary from call to call."""
+        leaves = (carrier_of(x) if path in numbers else x for path, x in self.leaves.items())
+        return replace(self.with_leaves(leaves), numbers=numbers)
+
+    def lowered(self, is_traced: bool = False) -> Call:
+        """As the model takes it. A trace gets a float as a tensor, which an engine can read."""
+        if not self.numbers:
+            return self
+
+        def number(x: torch.Tensor) -> Any:
+            return x.shape[0] if x.dim() else x if is_traced else x.item()
+
+        leaves = (number(x) if path in self.numbers else x for path, x in self.leaves.items())
+        return replace(self.with_leaves(leaves), numbers=frozenset())
 
     def derived(self, tensors: Iterable[torch.Tensor]) -> Call:
         return replace(self.with_tensors(tensors), is_derived=True)
@@ -164,6 +185,13 @@ class Call:
                 "Give batches of the same dtype and rank as the example."
             )
         return self.with_tensors(tensors)
+
+
+def carrier_of(number: float) -> torch.Tensor:
+    """An int is carried as the size of an empty tensor, so that it has a range and guards."""
+    if isinstance(number, int):
+        return torch.empty(number, 0, dtype=torch.int32)
+    return torch.tensor(number, dtype=torch.float32)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

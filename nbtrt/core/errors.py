@@ -34,6 +34,10 @@ class InputError(NbtrtError):
         self.problem = problem
 
 
+class SizeError(InputError):
+    """A call has the right form, but sizes outside the ranges."""
+
+
 class CaptureError(NbtrtError):
     """No single graph stands for the module."""
 

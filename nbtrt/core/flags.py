@@ -31,6 +31,7 @@ class Flag:
 CONVERT_FLAGS = (
     Flag("name", "text", "NAME", "the variable to bind; by default, the callee's name plus _trt"),
     Flag("shape", "shape", "INPUT SPEC", "an input's shape, as in x 1:8:32,3,224,224; repeats"),
+    Flag("axis", "shape", "NAME RANGE", "a named axis, in every input, as in past 0:2048; repeats"),
     Flag("profile", "profile", "", "start another profile"),
     Flag("shapes", "shapes", "$VALUE", "convert's shapes=, such as a recording; or trtexec's list"),
     *(
@@ -38,6 +39,9 @@ CONVERT_FLAGS = (
         for which in ("min", "opt", "max")
     ),
     Flag("resize_example", "switch", "", "derive an example if this one is outside the shapes"),
+    Flag(
+        "on_miss", "text", "WHAT", "torch or raise: for a call that no engine of a pipeline takes"
+    ),
     Flag("precision", "text", "P", "fp32, fp16, bf16 or int8"),
     Flag("calibration", "object", "$DATA", "a DataLoader or iterable of inputs; int8 needs it"),
     Flag("fp32_ops", "list", "OPS", "ops to pin to float32"),

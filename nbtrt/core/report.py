@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from nbtrt.core.formatting import byte_size, percent, plural, table
-from nbtrt.core.report_rows import STATUSES, Accuracy, OpRow, SegmentRow, by_op
+from nbtrt.core.report_rows import STATUSES, Accuracy, MissRow, OpRow, PartRow, SegmentRow, by_op
 
 _SITES_SHOWN = 3
 
@@ -28,6 +29,8 @@ class Report:
     log: tuple[str, ...] = ()  # what the exporter and TensorRT printed
     builds: int = 0  # how often NVIDIA's builder ran; 0 if the cache had every plan
     seconds: float = 0.0
+    parts: tuple[PartRow, ...] = ()  # of what `accelerate` returns
+    misses: tuple[MissRow, ...] = ()
 
     def counts(self, by_flops: bool = False) -> dict[str, float]:
         totals = dict.fromkeys(STATUSES, 0.0)
@@ -81,6 +84,10 @@ class Report:
         nested = {
             "ops": tuple(OpRow(**row) for row in data["ops"]),
             "segments": tuple(segments),
+            "parts": tuple(
+                PartRow(**p | {"shapes": tuple(p["shapes"])}) for p in data.get("parts", ())
+            ),
+            "misses": tuple(MissRow(**miss) for miss in data.get("misses", ())),
             "accuracy": Accuracy.from_dict(data["accuracy"]),
             **{name: tuple(data[name]) for name in ("shapes", "notices", "log")},
         }
@@ -124,14 +131,34 @@ def unfused_attention_notice(layers: int, is_narrow: bool) -> str:
     )
 
 
+PART_COLUMNS = ("part", "calls", "time in torch", "engines", "ranges")
+
+
+def part_cells(report: Report) -> list[tuple[str, ...]]:
+    def ranges(part: PartRow) -> str:
+        spans: dict[str, list[int]] = {}
+        for spec in (spec for profile in part.shapes for spec in profile.values()):
+            for name, sizes in re.findall(r"(\w+)=([0-9:]+)", spec):
+                spans.setdefault(name, []).extend(map(int, sizes.split(":")))
+        return ", ".join(f"{name} {min(s)}:{max(s)}" for name, s in spans.items()) or "fixed"
+
+    return [
+        (p.name, f"{p.calls:,}", percent(p.time_share), str(p.engines), ranges(p))
+        for p in report.parts
+    ]
+
+
 def report_text(report: Report) -> str:
     lines = [
         f"{report.model}: {percent(report.coverage)} of ops and {percent(report.flop_coverage)} of "
         f"FLOPs in {engines_text(report)}, {precision_text(report)}",
         f"Built by {report.builder}; runs in {report.executor}",
-        str(report.accuracy),
+        f"Accuracy: {report.accuracy.verdict}" if report.parts else str(report.accuracy),
+        *(f"  {note}" for note in report.accuracy.notes if report.parts),
         *(f"Notice: {notice}" for notice in report.notices),
     ]
+    lines += ["", table(PART_COLUMNS, part_cells(report))] if report.parts else []
+    lines += [f"Missed {plural(m.count, 'call')} of {m.part}: {m.problem}" for m in report.misses]
     groups = by_op(report.ops)
     rows = [
         (

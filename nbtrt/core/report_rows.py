@@ -55,6 +55,26 @@ class SegmentRow:
 
 
 @dataclass(frozen=True)
+class PartRow:
+    """One place in an accelerated object that has engines."""
+
+    name: str
+    calls: int  # in the run
+    time_share: float  # of the run in torch
+    engines: int
+    shapes: tuple[dict[str, str], ...]
+
+
+@dataclass(frozen=True)
+class MissRow:
+    """Calls of a part that no engine took, and that ran in torch."""
+
+    part: str
+    problem: str
+    count: int
+
+
+@dataclass(frozen=True)
 class OutputError:
     """The worst of one output over every check. `histogram[i]` counts errors up to `edges[i]`."""
 
@@ -107,7 +127,10 @@ class Accuracy:
 
     def __str__(self) -> str:
         lines = [f"Accuracy: {self.verdict}"]
-        lines += [f"  checked {c.label}: {format_shapes(c.shapes)}" for c in self.checks]
+        lines += [
+            f"  checked {c.label}: {format_shapes(c.shapes)}".removesuffix(": ")
+            for c in self.checks
+        ]
         return "\n".join(lines + [f"  {note}" for note in self.notes])
 
     @classmethod

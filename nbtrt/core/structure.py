@@ -144,8 +144,13 @@ def _attributes(value: Any) -> dict[str, Any]:
         slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
         found |= {n: getattr(value, n) for n in slots if n[:2] != "__" and hasattr(value, n)}
     if isinstance(value, UserDict):
-        del found["data"]
+        # What a tokenizer's output keeps beside its tensors differs for every text.
+        found = {n: x for n, x in found.items() if n != "data" and (n[0] != "_" or holds_tensor(x))}
     return found
+
+
+def holds_tensor(value: Any) -> bool:
+    return _holds_tensor(value, set())
 
 
 def _holds_tensor(value: Any, seen: set[int], depth: int = 0) -> bool:
@@ -178,7 +183,7 @@ def _visit(
             "itself. Pass and return its tensors in plain lists or dicts."
         )
     is_container = isinstance(value, tuple | list | dict | UserDict) or id(value) in opened
-    if isinstance(value, _OPAQUE) or not (is_container or _holds_tensor(value, set())):
+    if isinstance(value, _OPAQUE) or not (is_container or holds_tensor(value)):
         leaves.append(value)
         return TreeSpec(given=given[id(value)]) if id(value) in given else LEAF
     items, attributes = _items(value), _attributes(value)

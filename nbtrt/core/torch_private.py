@@ -197,8 +197,9 @@ class _ReportsDataWrites:
 
     @data.setter
     def data(self: Any, value: torch.Tensor) -> None:
-        torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
-        torch.autograd.graph.increment_version(self)
+        if value is not self:  # as in a `.to()` that has nothing to do
+            torch._C.TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
+            torch.autograd.graph.increment_version(self)
 
 
 _REPORTING = {
@@ -461,6 +462,56 @@ def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
 def forget_compiled_call(module: torch.nn.Module) -> None:
     """`Module.compile()` stores a callable that is bound to the module it was called on."""
     vars(module).pop("_compiled_call_impl", None)
+
+
+def own_tables(module: torch.nn.Module) -> list[Any]:
+    """The dicts in which torch keeps its submodules, weights and hooks."""
+    return [x for name, x in vars(module).items() if name in _TORCHS_OWN and isinstance(x, dict)]
+
+
+def hooks_outside_forward(module: torch.nn.Module) -> list[Any]:
+    """The tables of hooks that run around the module's forward, or that no forward reads."""
+    unread = (
+        table
+        for part in module.modules()
+        for name, table in vars(part).items()
+        if name in _TORCHS_OWN and ("state_dict" in name or "backward" in name or "persist" in name)
+    )
+    own = (table for name, table in vars(module).items() if name.startswith("_forward_"))
+    return [table for table in (*unread, *own) if isinstance(table, dict | set)]
+
+
+def share_members(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Give it the other's very tables of submodules, parameters and buffers."""
+    names = ("_modules", "_non_persistent_buffers_set", *WEIGHT_TABLES)
+    vars(module).update({name: vars(other)[name] for name in names})
+
+
+def around_apply(module: torch.nn.Module, around: Callable[[Callable[[], None]], None]) -> None:
+    """Have `around` carry out each `.to()`, `.cuda()` or `.half()` of the module or a parent."""
+    usual = module._apply
+
+    def apply(*args: Any, **kwargs: Any) -> torch.nn.Module:
+        around(lambda: usual(*args, **kwargs))
+        return module
+
+    vars(module)["_apply"] = apply
+
+
+def input_ranges(program: Any) -> Iterator[list[tuple[int, tuple[str, int, int] | None]]]:
+    """For each axis of each tensor input: the example's size, and any name and finite range."""
+    ranges = {str(name): span for name, span in program.range_constraints.items()}
+    wanted = set(program.graph_signature.user_inputs)
+
+    def axis(size: Any) -> tuple[int, tuple[str, int, int] | None]:
+        span = None if isinstance(size, int) else ranges.get(str(size))
+        if span is None or not str(size).isidentifier() or span.upper > 2**31 - 1:
+            return size if isinstance(size, int) else size.node.hint, None
+        return size.node.hint, (str(size), int(span.lower), int(span.upper))
+
+    for node in program.graph.nodes:
+        if node.name in wanted and isinstance(node.meta.get("val"), torch.Tensor):
+            yield [axis(size) for size in node.meta["val"].shape]
 
 
 def forward_hooks(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:

@@ -8,7 +8,8 @@ import itertools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 
@@ -70,3 +71,29 @@ def compares_identity(code: CodeType) -> bool:
         step.opname == "IS_OP" and before.opname not in ("LOAD_CONST", "LOAD_GLOBAL")
         for before, step in pairs
     )
+
+
+@dataclass(frozen=True)
+class NamesRead:
+    """The attributes that some code may read. By default any, as nothing is known of the code."""
+
+    spelt: frozenset[str] | None = None  # None if it computes names, or they are not known
+    optional: frozenset[str] = frozenset()  # looked for with `getattr` or `hasattr`
+
+    @classmethod
+    def of(cls, ran: Iterable[CodeType]) -> NamesRead:
+        layers = os.path.join(TORCH, "nn", "")
+        code = [c for c in ran if is_model_code(c.co_filename) or c.co_filename.startswith(layers)]
+        looking = [c for c in code if {"getattr", "hasattr", "vars", "__dict__"} & set(c.co_names)]
+        strings = (x for c in looking if is_model_code(c.co_filename) for x in c.co_consts)
+        is_open = any(is_users_file(c.co_filename) for c in looking)
+        spelt = None if is_open else frozenset().union(*map(names_in, code))
+        return cls(spelt, frozenset(x for x in strings if isinstance(x, str) and x.isidentifier()))
+
+    def __or__(self, other: NamesRead) -> NamesRead:
+        is_open = self.spelt is None or other.spelt is None
+        spelt = None if is_open else frozenset().union(self.spelt or (), other.spelt or ())
+        return NamesRead(spelt, self.optional | other.optional)
+
+    def __contains__(self, name: object) -> bool:
+        return self.spelt is None or name in self.spelt

@@ -10,6 +10,7 @@ import inspect
 import math
 import re
 import sys
+import types
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,8 +19,10 @@ import torch
 
 from nbtrt.core import torch_private
 from nbtrt.core.errors import FileError
-from nbtrt.core.structure import LEAF, TreeSpec
+from nbtrt.core.structure import LEAF, TreeSpec, flatten
 from nbtrt.ir.graph import RunDevice, Value
+from nbtrt.objects.holders import built_in_base, is_transparent
+from nbtrt.objects.walk import walk
 from nbtrt.shapes.sizes import OPERATIONS, Size
 
 # Importing runs code, so a file can make that happen only for these homes of output classes.
@@ -63,10 +66,27 @@ def encode(value: Any) -> Any:
         return {"class": [value.__module__, value.__qualname__]}
     if isinstance(value, torch_private.OpOverload):
         return {"op": str(value)}
+    if isinstance(value, torch.Generator):  # its position is nothing to the guard
+        return {"generator": None}
+    kind: Any = type(value)
+    if is_transparent(kind) and not callable(value):  # options, or a cache that is still empty
+        leaves, layout = flatten(value, opened=_plain_objects(value))
+        if layout is not LEAF:
+            return {"object": encode([layout, leaves])}
     raise FileError(
         f"The module takes or returns a {type(value).__name__}, which a file cannot hold. Pass and "
         "return only tensors, numbers, strings and containers of them."
     )
+
+
+def _plain_objects(value: Any) -> list[Any]:
+    owners: Any = (visit.holder.owner for visit in walk(value, outside=False))
+    return [x for x in owners if built_in_base(x.__class__) in (object, types.SimpleNamespace)]
+
+
+def _object(content: list[Any]) -> Any:
+    layout, leaves = decode(content)
+    return layout.build(iter(leaves))
 
 
 def decode(data: Any) -> Any:
@@ -159,6 +179,8 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "device": lambda name: RunDevice() if name is None else torch.device(name),
     "torch": _torch_constant,
     "layout": _layout,
+    "object": _object,
+    "generator": lambda _: torch.Generator(),
     "enum": _enum,
     "class": _class,
     "op": _op,

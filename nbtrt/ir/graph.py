@@ -133,6 +133,7 @@ class Graph:
     # The user's ops that no longer have an `Op` of their own, each with what became of it.
     absorbed: dict[OpOrigin, str] = field(default_factory=dict)
     cpu_outputs: tuple[int, ...] = ()  # results that a model on a GPU returns on the CPU
+    sizes_kept: list[str] = field(default_factory=list)  # attributes that forward sets from sizes
 
     @property
     def needed_at_end(self) -> set[str]:

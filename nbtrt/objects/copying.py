@@ -56,7 +56,9 @@ class _Copier:
         self._modules = {id(x) for x in held if issubclass(type(x), nn.Module)}
         # A class's methods still see the original of whatever they name, so that is not copied:
         # the model would write into one object and read from the other.
-        named = (visit.holder for visit in beyond(exits, set(self._modules)))
+        # A hook's handle leads to its module's table of hooks, which the copy must still own.
+        tables = (t for x in held if id(x) in self._modules for t in torch_private.own_tables(x))
+        named = (visit.holder for visit in beyond(exits, {*self._modules, *map(id, tables)}))
         self._shared = {id(holder.owner) for holder in named if not holder.leads_outside}
         self._views: dict[int, Any] = {}
         self._copy_views([x for x in held if _is_array(x) and not self._is_shared(x)])
@@ -75,7 +77,7 @@ class _Copier:
         for group in views.overlapping(arrays) if self._dtype is None else ():
             is_weight = self._share_weights and any(isinstance(x, nn.Parameter) for x in group)
             made = (
-                [x.data if isinstance(x, torch.Tensor) else x for x in group]
+                [x.detach() if isinstance(x, torch.Tensor) else x for x in group]
                 if is_weight
                 else views.copied_together(group, self._device)
             )
@@ -104,7 +106,11 @@ class _Copier:
         found = holders_of(value)
         if found and isinstance(found[0], holders.Data):
             return value if value is torch.default_generator else copy.deepcopy(value)
-        return self._rebound(value, kind, found[0].read()) if found else value
+        return (
+            self._rebound(value, kind, found[0].read())
+            if found and found[0].is_fixed and not found[0].leads_outside
+            else value
+        )
 
     def _empty(self, value: Any, kind: Any) -> Any:
         if kind is types.CellType:
@@ -152,7 +158,7 @@ class _Copier:
         if id(tensor) in self._views:
             made = self._views[id(tensor)]
         elif is_weight and self._share_weights:
-            made = tensor.data
+            made = tensor.detach()  # which counts its writes together with the original's
         else:
             dtype = self._dtype if tensor.is_floating_point() else None
             made = tensor.detach().to(self._device or tensor.device, dtype, copy=True)

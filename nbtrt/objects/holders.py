@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import enum
 import functools
@@ -29,7 +30,7 @@ _TRANSPARENT = frozenset(
     | {types.SimpleNamespace, functools.partial}
 )
 _PLAIN_STANDARD = ("builtins", "collections", "types", "functools", "argparse")
-_NOT_MODEL_STATE = (data.Dataset, data.DataLoader, data.Sampler, torch.optim.Optimizer, enum.Enum)
+_NOT_MODEL_STATE = (data.Dataset, data.DataLoader, data.Sampler, enum.Enum)
 _SHARED_PACKAGES = ("nbtrt.", "torch._", "torch.fx.", "torch.jit.", "torch.distributed.", "sympy.")
 _IMMUTABLE_TYPE = 1 << 8  # CPython's flag, which no class written in Python has
 _LARGEST_ARRAY = 2**28  # bytes; a larger one is taken for a data set
@@ -40,6 +41,7 @@ class Holder:
 
     is_fixed = True
     has_named_keys = True  # as against positions, which shift
+    has_attributes = False  # code must spell a key's name to read it
     leads_outside = False  # to classes and globals, which a copy of the owner still uses
 
     def __init__(self, owner: Any, contents: Any = None) -> None:
@@ -69,6 +71,7 @@ class Attributes(Holder):
     """An object's `__dict__`."""
 
     is_fixed = False
+    has_attributes = True
 
     def of(self, other: Any) -> Holder:
         is_items = self._source is self.owner
@@ -97,6 +100,8 @@ class Attributes(Holder):
 
 class Entries(Attributes):
     """A dict's items."""
+
+    has_attributes = False
 
     def label(self, key: Any) -> str:
         return f"[{key!r:.40}]"
@@ -174,7 +179,7 @@ class Data(Holder):
 
     def read(self) -> Contents:
         owner = self.owner
-        if isinstance(owner, np.ndarray | bytearray):
+        if isinstance(owner, np.ndarray | bytearray | array.array):
             return {"": bytes(owner) if isinstance(owner, bytearray) else owner.tobytes()}
         if isinstance(owner, torch.Generator):
             return {"": owner.get_state().numpy().tobytes()}
@@ -188,6 +193,8 @@ class Data(Holder):
             owner[...] = np.frombuffer(saved, owner.dtype).reshape(owner.shape)
         elif isinstance(owner, bytearray):
             owner[:] = saved
+        elif isinstance(owner, array.array):
+            owner[:] = array.array(owner.typecode, saved)
         elif isinstance(owner, torch.Generator):
             owner.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
         elif isinstance(owner, np.random.BitGenerator):
@@ -232,6 +239,13 @@ def is_transparent(kind: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
+def _is_users_resource(kind: Any) -> bool:
+    """A data set, or an object with a finaliser. Like a global, it is watched but not copied."""
+    is_plain = built_in_base(kind) in _TRANSPARENT and not issubclass(kind, enum.Enum)
+    return is_plain and user_code.is_users_module(str(kind.__module__))
+
+
+@functools.lru_cache(maxsize=4096)
 def _slots(kind: type) -> dict[str, Any]:
     bases = (base for base in kind.__mro__ if "__slots__" in vars(base) or base is defaultdict)
     held = (item for base in bases for item in vars(base).items())
@@ -248,6 +262,11 @@ def holders_of(value: Any) -> list[Holder]:
     kind: Any = type(value)
     if is_transparent(kind):
         return _instance_holders(value, kind)
+    if _is_users_resource(kind):
+        found = _instance_holders(value, kind)
+        for holder in found:
+            holder.leads_outside = True
+        return found
     if issubclass(kind, torch.Tensor):
         return [Attributes(value, vars(value))] if vars(value) else []
     if kind is types.FunctionType:
@@ -267,7 +286,9 @@ def _has_data(value: Any) -> bool:
     if type(value) is np.ndarray:
         return not value.dtype.hasobject and value.nbytes <= _LARGEST_ARRAY
     kind = type(value)
-    return issubclass(kind, (bytearray, *GENERATORS)) and kind is not random.SystemRandom
+    return (
+        issubclass(kind, (bytearray, array.array, *GENERATORS)) and kind is not random.SystemRandom
+    )
 
 
 def _instance_holders(value: Any, kind: Any) -> list[Holder]:

@@ -16,7 +16,8 @@ from torch import nn
 
 from nbtrt.core import torch_private
 from nbtrt.core.structure import same_value
-from nbtrt.objects.holders import ATOMS, Attributes, holders_of
+from nbtrt.core.user_code import NamesRead
+from nbtrt.objects.holders import ATOMS, Attributes, Globals, Outside, holders_of
 from nbtrt.objects.views import is_dense
 from nbtrt.objects.walk import Visit, walk
 
@@ -40,6 +41,10 @@ class Change:
         holder = self.visit.holder
         return holder.owner if self.key is None else holder.read().get(self.key, MISSING)
 
+    def may_be_read(self, names: NamesRead) -> bool:
+        """An attribute must be named to be read. A dict's items can be gone through unnamed."""
+        return self.is_write or not self.visit.holder.has_attributes or self.key in names
+
     @property
     def is_weight(self) -> bool:
         """A parameter or a buffer, as against a plain attribute."""
@@ -56,6 +61,16 @@ class _Tensor:
             torch_private.storage_id(tensor),
         )
         self.places: list[tuple[Visit, Any]] = []
+        self.requires_grad, self.grad = (
+            tensor.requires_grad,
+            tensor.grad if tensor.is_leaf else None,
+        )
+
+    def has_other_gradient(self) -> bool:
+        now = self.tensor
+        return now.is_leaf and (
+            now.requires_grad != self.requires_grad or now.grad is not self.grad
+        )
 
     def has_moved(self) -> bool:
         """As after `weight.data = ...` or `unsqueeze_`."""
@@ -81,6 +96,9 @@ class State:
                 if issubclass(type(held), torch.Tensor) and is_dense(held):
                     known = self._tensors.get(id(held)) or _Tensor(held)
                     self._tensors.setdefault(id(held), known).places.append((visit, key))
+        for known in list(self._tensors.values()):  # `backward` adds into a gradient in place
+            if known.grad is not None and is_dense(known.grad):
+                self._tensors.setdefault(id(known.grad), _Tensor(known.grad))
         self.storages = {known.storage for known in self._tensors.values()}
         self._saved: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
         self._written: set[int] = set()
@@ -109,7 +127,12 @@ class State:
         return found
 
     def restore(self, chosen: Callable[[Change], bool] = lambda change: True) -> None:
-        changes, storages = [change for change in self.changes() if chosen(change)], set()
+        changes, storages = [change for change in self.changes() if chosen(change)], set[int]()
+        written = self.written_storages()
+        for known in self._tensors.values():
+            storages |= {known.storage} & written if not known.places else set()
+            if known.has_other_gradient():
+                known.tensor.requires_grad_(known.requires_grad).grad = known.grad
         for change in changes:
             if change.is_write:
                 known = self._tensors[id(change.visit.contents[change.key])]
@@ -209,7 +232,9 @@ class Fingerprint:
                     seen[id(value)] = len(seen)
                 self._marks += [kind, value.__code__ if kind is types.FunctionType else None]
                 self._marks.append(value.shape if kind is np.ndarray else None)
-                for contents in (holder.read() for holder in found if not holder.leads_outside):
+                for contents in (
+                    holder.read() for holder in found if not isinstance(holder, Outside | Globals)
+                ):
                     self._marks.append(tuple(contents))
                     waiting += contents.values()
             else:

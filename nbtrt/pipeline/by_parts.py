@@ -41,8 +41,9 @@ from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.dispatcher import Dispatcher
 from nbtrt.runtime.hybrid import HybridModule
 from nbtrt.shapes import samples
+from nbtrt.shapes.learning import learn
 from nbtrt.shapes.ranges import corner
-from nbtrt.shapes.space import learn, resolve
+from nbtrt.shapes.space import resolve
 from nbtrt.shapes.spec import Spec
 from nbtrt.verify.budget import affordability
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs

@@ -20,7 +20,8 @@ from nbtrt.core.settings import Settings
 from nbtrt.pipeline.source import ModelSource
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
-from nbtrt.shapes.space import ShapeSpace, learn, resolve
+from nbtrt.shapes.learning import learn
+from nbtrt.shapes.space import ShapeSpace, resolve, with_axes_set
 
 _LOG_LINES = 2000
 _EXPECTED_SHARE = 0.9  # of FLOPs, at the precision asked for
@@ -28,14 +29,24 @@ _EXPECTED_SHARE = 0.9  # of FLOPs, at the precision asked for
 
 def space_for(source: ModelSource, shapes: Any) -> ShapeSpace:
     """Where `shapes` is silent about an input, the example calls decide."""
-    learnt = learn([call.shapes for call in source.calls]) if len(source.calls) > 1 else {}
-    profiles = [learnt | profile for profile in source.profiles_from(shapes) or [{}]]
+    learnt = learn([call.shapes for call in source.calls])
+    profiles = [with_axes_set(learnt, p) for p in source.profiles_from(shapes) or [{}]]
     return resolve(profiles, source.calls[0].shapes)
 
 
 def run_conversion(
     source: ModelSource,
     shapes: Any,
+    settings: Settings,
+    progress: Progress | None = None,
+    report_only: bool = False,
+) -> CompiledModel:
+    return convert_in(space_for(source, shapes), source, settings, progress, report_only)
+
+
+def convert_in(
+    space: ShapeSpace,
+    source: ModelSource,
     settings: Settings,
     progress: Progress | None = None,
     report_only: bool = False,
@@ -49,7 +60,6 @@ def run_conversion(
         )
     dtypes = recipe.engine_dtypes(source.dtypes)
     target = choose_target(this_machine(), settings, dtypes, source.device)
-    space = space_for(source, shapes)
     with build_context(settings, target, progress) as context:
         compiled = source.convert(context, space, report_only)
     report = replace(compiled.report, precision=settings.precision)

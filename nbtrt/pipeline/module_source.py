@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,6 +31,7 @@ from nbtrt.ir.selection import Selection, as_names, op_patterns
 from nbtrt.objects.copying import faithful_copy
 from nbtrt.pipeline import error_profile
 from nbtrt.pipeline.by_parts import PartwiseConversion
+from nbtrt.pipeline.callables import CallableModule
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.source import Baseline, ModelSource
 from nbtrt.pipeline.specialised import convert_whole
@@ -81,7 +83,7 @@ class ModuleSource(ModelSource):
         notices += tuple(_unused_choices(context.settings, report))
         if compiled.body.python is not None and self.device.type == "cpu":
             compiled = compiled.clone(device=self.device)  # its Python may write into the weights
-        attributes = plain_attributes(prepared.source.model)
+        attributes = _attributes_of(prepared.source.model)
         return replace(compiled, report=replace(report, notices=notices), attributes=attributes)
 
     def _proven(self, settings: Settings, space: ShapeSpace) -> PreparedModel:
@@ -171,6 +173,17 @@ class ModuleSource(ModelSource):
         return replace(
             self, model=faithful_copy(self.model, device=self.device), is_offloaded=False
         )
+
+
+def _attributes_of(model: nn.Module) -> dict[str, Any]:
+    """The plain ones; and `config` and `dtype`, which libraries read and often make properties."""
+    owner: Any = model.owner if isinstance(model, CallableModule) else model
+    found = plain_attributes(owner) if owner is not None else {}
+    for name in ("config", "dtype"):
+        if isinstance(getattr(type(owner), name, None), property):
+            with contextlib.suppress(Exception):  # a property may raise anything
+                found[name] = getattr(owner, name)
+    return found
 
 
 def _lost_effects(effects: SideEffects) -> Iterator[str]:

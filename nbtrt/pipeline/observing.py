@@ -38,6 +38,8 @@ def _entering(
 ) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for path, module in modules.items():
+            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks, and stays in torch
+                continue
             before = module.register_forward_pre_hook(
                 lambda _, args, kwargs, path=path: enter(path, args, kwargs),
                 with_kwargs=True,
@@ -73,7 +75,9 @@ def outermost_calls(
 
     def enter(path: str, args: Any, kwargs: Any) -> None:
         is_wanted = not running and not torch_private.is_differentiating()
-        running.append(_copy_of(module.get_submodule(path), args, kwargs) if is_wanted else None)
+        running.append(
+            copy_of_call(module.get_submodule(path).forward, args, kwargs) if is_wanted else None
+        )
 
     def leave(path: str, has_returned: bool) -> None:
         if (call := running.pop()) is None or not has_returned:
@@ -98,10 +102,10 @@ def outermost_calls(
     return {path: list(forms.values()) for path, forms in found.items()}
 
 
-def _copy_of(module: nn.Module, args: Any, kwargs: Any) -> Call | None:
+def copy_of_call(method: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
     """None for arguments that no engine can take."""
     with contextlib.suppress(NbtrtError):
-        call = Call.of(signature_of(module.forward), args, kwargs)
+        call = Call.of(signature_of(method), args, kwargs)
         if all(map(is_dense, call.tensors.values())):
             return with_own_objects(call.copy())
     return None

@@ -22,7 +22,8 @@ def convert_whole(context: BuildContext, prepared: PreparedModel) -> CompiledMod
     with context.stage("capture"):
         prepared, traces = specialisations(prepared)
     variants = [WholeConversion(context, made).run() for made in traces]
-    variants[0].names_read = prepared.effects.names_read
+    for variant in variants:
+        variant.names_read = prepared.effects.names_read
     if len(variants) == 1:
         return variants[0]
     report = joined([variant.report for variant in variants])

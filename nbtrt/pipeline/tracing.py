@@ -6,6 +6,8 @@ only spells the same result in another way, as `if length == 1` often does, adds
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -49,7 +51,7 @@ def specialisations(prepared: PreparedModel) -> tuple[PreparedModel, list[Specia
     Raises CaptureError or TraceMismatchError if no few graphs can stand for it.
     """
     _refuse_obstacles(prepared)
-    first = _traced_at_general_sizes(prepared)
+    first = traced_at_general_sizes(prepared)
     if tied := _tied(prepared, first.graph):
         return specialisations(tied)
     found, traces = [_checked(first)], [first]
@@ -67,12 +69,14 @@ def specialisations(prepared: PreparedModel) -> tuple[PreparedModel, list[Specia
         traces.append(_checked(_traced(there, there.example.point)))
         if not any(_absorbs(earlier, traces[-1]) for earlier in found):
             found.append(traces[-1])
-    names = prepared.effects.names_read.union(*(t.prepared.effects.names_read for t in traces))
+    names = functools.reduce(
+        operator.or_, (t.prepared.effects.names_read for t in traces), prepared.effects.names_read
+    )
     prepared = replace(prepared, effects=replace(prepared.effects, names_read=names))
     return prepared, _each_in_its_region(prepared, found)
 
 
-def _traced_at_general_sizes(prepared: PreparedModel) -> Specialisation:
+def traced_at_general_sizes(prepared: PreparedModel) -> Specialisation:
     """At sizes of 2 or more: a trace at 0 or 1 would take the special case for the rule."""
     point, space = prepared.example.point, prepared.space
     if min(point.values(), default=2) >= 2:
@@ -115,9 +119,23 @@ def _traced(prepared: PreparedModel, point: Point) -> Specialisation:
         raise CaptureError(f"{_changes(prepared, changed[0])}, and {error}") from None
     if missed := [name for name in changed if f"weight:{name}" not in graph.updates]:
         raise CaptureError(f"{_changes(prepared, missed[0])} in a way that a trace misses")
+    if unseen := [name for name in graph.sizes_kept if name not in effects.attributes]:
+        _observe_elsewhere(prepared, graph, unseen[0])
     guards = [condition for condition in graph.conditions if condition.is_branch]
     guards += [Condition(Size("eq", (symbol(n), size)), Line()) for n, size in pinned.items()]
     return Specialisation(prepared, graph, layout, guards)
+
+
+def _observe_elsewhere(prepared: PreparedModel, graph: Graph, attribute: str) -> None:
+    """`self.longest = max(self.longest, n)` may change nothing at the size that was run."""
+    space, check = prepared.space, prepared.range_check(graph)
+    is_small = budget.affordability(space, prepared.example.point, graph, budget.SMALL_SHARE)
+    for _, point in samples.points_to_check(space, is_small)[0]:
+        for there in map(prepared.at, check.sample_if_possible(point)):
+            if attribute in there.effects.attributes:
+                _refuse_obstacles(there)
+                return
+    raise CaptureError(f"forward keeps state in plain attributes ({attribute})")
 
 
 def _changes(prepared: PreparedModel, name: str) -> str:

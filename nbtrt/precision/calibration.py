@@ -41,7 +41,8 @@ def _pieces(call: Call, space: ShapeSpace) -> Iterator[Call]:
         yield call
         return
     first, axis = next((len(x), space.axes[name][0]) for name, x in batched.items())
-    size = axis if isinstance(axis, int) else space.profiles[0][axis].nearest(first)
+    size = space.profiles[0][axis].nearest(first) if isinstance(axis, str) else axis
+    size = size if isinstance(size, int) else first
     for start in range(0, first, max(size, 1)):
         rows = {n: x[start : start + size] for n, x in batched.items() if len(x) == first}
         piece = call.with_tensors((call.tensors | rows).values())

@@ -42,14 +42,16 @@ def _fmod(a: Tensor, b: Tensor, given: Any) -> Tensor:
     """The remainder with the sign of `a`. `given` is `b` as the model passed it."""
     if isinstance(given, int | float) and math.frexp(given)[0] == 0.5 and given >= 1:  # 1, 2, 4...
         return a - (a / b).trunc() * b
-    rest, size = a.abs(), b.abs()
+    scale = torch.where(a.abs() > 2.0**100, 2.0**-32, 1.0).to(a.dtype)  # or the split overflows
+    start, size = a.abs() * scale, b.abs() * scale
+    rest = start
     high, low = _halves(size)
     for _ in range(_ROUNDS):
         first, second = _halves((rest / size).round())
         rest = rest - first * high - first * low - second * high - second * low
     rest = torch.where(rest < 0, rest + size, rest)
-    rest = torch.where(a.abs() < size * _LARGEST_QUOTIENT, rest, math.nan)
-    return torch.where(a.abs() < size, a, torch.where(a < 0, -rest, rest))
+    rest = torch.where(start < size * _LARGEST_QUOTIENT, rest / scale, math.nan)
+    return torch.where(start < size, a, torch.where(a < 0, -rest, rest))
 
 
 def _falls_short(rest: Tensor, b: Tensor) -> Tensor:

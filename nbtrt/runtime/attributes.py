@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
+import torch
+from torch import nn
+
 from nbtrt.core.errors import OptionError
-from nbtrt.core.torch_private import plain_attributes
+from nbtrt.core.torch_private import plain_attributes, report_data_writes
 from nbtrt.objects.copying import faithful_copy
-from nbtrt.objects.holders import holders_of
-from nbtrt.objects.state import Fingerprint, State
+from nbtrt.objects.holders import ATOMS
+from nbtrt.objects.state import MISSING, Fingerprint, State
 from nbtrt.runtime.compiled import CompiledModel
 
 _CURE = "Change it on the original and convert again, or make it a tensor argument of forward."
@@ -27,46 +31,41 @@ class Attributes:
             self._python is not None and name in plain_attributes(self._python)
         )
 
-    def _is_read(self, name: object) -> bool:
-        names = self._converted.names_read
-        return names is None or not isinstance(name, str) or name in names
-
     def get(self, name: str) -> Any:
         if self._python is not None and hasattr(self._python, name):
             return getattr(self._python, name)
-        value = self._converted.attributes[name]
-        if not holders_of(value) or callable(value):
-            return value
         if name not in self._copies:  # the snapshot must stay as it is, for a rebuild
-            self._copies[name] = faithful_copy(value)
-            self.lent |= {name: State(self._copies[name])} if self._is_read(name) else {}
+            with torch.inference_mode(False):
+                value = self._copies[name] = faithful_copy(self._converted.attributes[name])
+            if isinstance(value, torch.Tensor):
+                report_data_writes(value)
+            if name in self._converted.names_read and type(value) not in ATOMS:
+                self.lent = self.lent | {name: State(types.SimpleNamespace(**{name: value}))}
         return self._copies[name]
 
     def check(self) -> None:
-        for name, state in self.lent.items():
-            if state.is_unchanged():
-                continue
+        names = self._converted.names_read
+        for state in (state for state in self.lent.values() if not state.is_unchanged()):
             for change in state.changes():
-                if not change.visit.is_outside and self._is_read(change.key):
-                    path = f"{name}.{change.path}".replace(".[", "[").rstrip(".")
+                if not change.visit.is_outside and change.may_be_read(names):
                     raise OptionError(
-                        f"{path} was changed, but the engines have its old value built in. Set it "
-                        f"back. {_CURE}"
+                        f"{change.path} was changed, but the engines have its old value built in. "
+                        f"{_CURE}"
                     )
 
     def set(self, name: str, value: Any) -> bool:
         """False if the name is nothing to the model."""
         if self._python is not None:
-            is_models = hasattr(self._python, name)
+            is_models = hasattr(self._python, name) or not isinstance(
+                value, nn.Module | nn.Parameter
+            )
             if is_models:
                 setattr(self._python, name, value)
             return is_models
-        model = getattr(self._converted.source, "model", None)
-        if name not in self and not hasattr(model, name):
+        model, names = getattr(self._converted.source, "model", None), self._converted.names_read
+        old = self._converted.attributes.get(name, getattr(model, name, MISSING))
+        if not (name in names.optional if old is MISSING else name in names or name not in self):
             return False
-        if not self._is_read(name) and name in self:
-            return False
-        old = self._converted.attributes[name] if name in self else getattr(model, name)
         if Fingerprint(value) != Fingerprint(old):
             raise OptionError(f"The engines have {name} built in, so it cannot be set. {_CURE}")
         return True

@@ -13,6 +13,7 @@ from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
 from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings
+from nbtrt.core.user_code import NamesRead
 from nbtrt.ir.assignment import Assignment
 from nbtrt.runtime.input_guard import CheckedCall, InputGuard
 from nbtrt.runtime.program import Step, Watcher
@@ -75,7 +76,7 @@ class CompiledModel:
     # A loaded module has neither. The source is a `ModelSource`, a layer that this one cannot name.
     assignment: Assignment | None = None
     source: Any = None
-    names_read: frozenset[str] | None = None  # by the code that was traced; None if not known
+    names_read: NamesRead = field(default_factory=NamesRead)  # by the code that was traced
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(args, kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtrt.core.errors import GuardError, InputError
+from nbtrt.core.errors import GuardError, InputError, SizeError
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.program import Watcher
 
@@ -21,6 +21,7 @@ class Dispatcher:
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], watch: Watcher | None = None
     ) -> Any:
+        nearest: InputError | None = None
         for variant in self._variants:
             checked = None
             try:
@@ -30,11 +31,11 @@ class Dispatcher:
                 # A program finds a broken guard before it has changed anything; Python may not.
                 if checked and not (isinstance(miss, GuardError) and variant.body.python is None):
                     raise
-                if variant is not self._variants[-1]:
-                    continue
-                if self._on_miss is None:
+                if self._on_miss is None and variant is self._variants[-1]:
                     raise
-                # Without its traceback, which would keep the arguments alive in a cycle.
-                last_miss = miss.with_traceback(None)
-        assert self._on_miss is not None
-        return self._on_miss(last_miss, args, kwargs)
+                # A variant of the call's own form has the more telling complaint.
+                if nearest is None or isinstance(miss, SizeError) > isinstance(nearest, SizeError):
+                    # Without its traceback, which would keep the arguments alive in a cycle.
+                    nearest = miss.with_traceback(None)
+        assert self._on_miss is not None and nearest is not None
+        return self._on_miss(nearest, args, kwargs)

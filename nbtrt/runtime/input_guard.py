@@ -10,11 +10,20 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from nbtrt.core.calls import Autocast, Call, argument_names, current_autocast, dtype_name
-from nbtrt.core.errors import GuardError, InputError
+from nbtrt.core.calls import (
+    Autocast,
+    Call,
+    argument_names,
+    carrier_of,
+    current_autocast,
+    dtype_name,
+)
+from nbtrt.core.errors import GuardError, InputError, SizeError
+from nbtrt.core.limits import MAX_AXIS_SIZE
 from nbtrt.core.structure import LEAF, TreeSpec, flatten, same_value
 from nbtrt.objects.holders import holders_of
 from nbtrt.objects.state import Fingerprint
+from nbtrt.runtime.fillers import Filler
 from nbtrt.shapes.mismatch import explain_mismatch
 from nbtrt.shapes.ranges import Point
 from nbtrt.shapes.space import ShapeSpace
@@ -44,13 +53,18 @@ class InputGuard:
     key_order: list[str] | None = None  # set if the model reads a dict in order
     autocast: Autocast | None = ()  # None if any will do
     gives_objects: bool = False  # the executable writes changes back into the arguments
+    numbers: frozenset[str] = frozenset()  # Python numbers that are inputs
+    fillers: tuple[Filler, ...] = ()
     _bindings: dict[object, Any] = field(default_factory=dict, init=False)
     _accepted: dict[object, tuple[int, Point]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        self._paths = [p for name, layout in self.layouts.items() for p in layout.paths(name)]
+        self._paths_in = {name: layout.paths(name) for name, layout in self.layouts.items()}
+        self._owners = {path: name for name, paths in self._paths_in.items() for path in paths}
+        self._paths = [path for paths in self._paths_in.values() for path in paths]
         self._tensor_places = [i for i, path in enumerate(self._paths) if path in self.dtypes]
         self._frozen_places = [(i, p) for i, p in enumerate(self._paths) if p in self.frozen]
+        self._number_places = [(i, p) for i, p in enumerate(self._paths) if p in self.numbers]
         self._prints = {p: Fingerprint(x) for p, x in self.frozen.items() if holders_of(x)}
 
     @classmethod
@@ -63,6 +77,7 @@ class InputGuard:
             space,
             tuple(dict.fromkeys([torch.device("cpu"), *devices])),
             autocast=call.autocast,
+            numbers=call.numbers,
         )
 
     def on(self, device: torch.device) -> InputGuard:
@@ -97,12 +112,16 @@ class InputGuard:
                 self._refuse_change(name, given[place], default)
         leaves: list[Any] = []
         objects: list[Any] | None = [] if self.gives_objects else None
-        for place, name, layout, default in wanted:
-            value = default if place is None else given[place]
+        values = {name: default if at is None else given[at] for at, name, default in wanted}
+        absent = self._fill(values) if self.fillers else {}
+        for name, layout in self.layouts.items():
+            value, start = values[name], len(objects or ())
             if layout is LEAF and objects is None:
                 leaves.append(value)
             elif not layout.collect(value, leaves, objects):
                 self._refuse_nesting(name, value)
+            if objects and absent.get(name) is not None:
+                objects[start] = absent[name]  # the caller's empty cache is the one to fill
         for place, path in self._frozen_places:
             if not (
                 same_value(leaves[place], self.frozen[path]) or self._is_like(path, leaves[place])
@@ -110,6 +129,8 @@ class InputGuard:
                 self._refuse_change(path, leaves[place], self.frozen[path])
         if self.key_order:
             self._check_order(Call(self.signature, args, kwargs), self.key_order)
+        for place, path in self._number_places:
+            leaves[place] = self._carrier(path, leaves[place])
         tensors = [leaves[place] for place in self._tensor_places]
         try:
             key = tuple([(x.shape, x.dtype, x.device, x.layout) for x in tensors])
@@ -120,8 +141,40 @@ class InputGuard:
             self._check_autocast(self.autocast, tensors)
         return CheckedCall(tensors, profile, point, objects)
 
+    def _carrier(self, path: str, value: Any) -> torch.Tensor:
+        kind = float if self.dtypes[path].is_floating_point else int
+        if type(value) is not kind or (kind is int and not 0 <= value <= MAX_AXIS_SIZE):
+            wanted = "a float" if kind is float else "an int, 0 or more"
+            raise InputError(f"{path} is {_shown(value)}, but it was converted for {wanted}.")
+        return carrier_of(value)
+
+    def _fill(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Puts tensors in the place of absent arguments, and returns what was there."""
+        absent = {}
+        leaves: dict[str, Any] = {}
+
+        def other(path: str) -> torch.Tensor:
+            name = self._owners[path]
+            found: list[Any] = []
+            if path not in leaves and self.layouts[name].collect(values[name], found):
+                leaves.update(zip(self._paths_in[name], found, strict=True))
+            tensor = leaves.get(path)
+            if not isinstance(tensor, torch.Tensor) or tensor.dim() != len(self.space.axes[path]):
+                raise InputError(f"{path} is not the kind of tensor that it was converted for.")
+            return tensor
+
+        for filler in self.fillers:
+            name = filler.argument
+            if filler.applies_to(values[name]):
+                made = self.frozen | filler.tensors(self.dtypes, other, self.devices[-1])
+                absent[name] = filler.absent if filler.absent is None else values[name]
+                values[name] = self.layouts[name].build(map(made.get, self._paths_in[name]))
+        return absent
+
     def _is_like(self, path: str, value: Any) -> bool:
         """An object is held as a copy, so that a later change to the caller's is seen as one."""
+        if type(value) is type(self.frozen[path]) is torch.Generator:
+            return True  # a model that draws from it keeps its Python, and gets the caller's
         return path in self._prints and Fingerprint(value) == self._prints[path]
 
     def _check_autocast(self, converted: Autocast, tensors: list[torch.Tensor]) -> None:
@@ -142,9 +195,7 @@ class InputGuard:
         places = {n: i for i, n in enumerate(argument_names(self.signature, form[0], form[1:]))}
         defaults = {name: p.default for name, p in self.signature.parameters.items()}
         absent = inspect.Parameter.empty
-        wanted = [
-            (places.get(n), n, lay, defaults.get(n, absent)) for n, lay in self.layouts.items()
-        ]
+        wanted = [(places.get(n), n, defaults.get(n, absent)) for n in self.layouts]
         extra = [
             (i, n, defaults.get(n, absent)) for n, i in places.items() if n not in self.layouts
         ]
@@ -192,7 +243,7 @@ class InputGuard:
         shapes = {name: tuple(x.shape) for name, x in zip(self.dtypes, tensors, strict=True)}
         point = self.space.point_of(shapes)
         if point is None:
-            raise InputError(*explain_mismatch(self.space, shapes))
+            raise SizeError(*explain_mismatch(self.space, shapes))
         if len(self._accepted) >= _REMEMBERED:
             self._accepted.clear()
         accepted = self._accepted[key] = self.space.profile_for(point), point

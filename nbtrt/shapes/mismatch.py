@@ -8,13 +8,15 @@ from dataclasses import replace
 
 from nbtrt.core.formatting import format_shapes
 from nbtrt.shapes.ranges import Range
+from nbtrt.shapes.sizes import Size, evaluate
 from nbtrt.shapes.space import Place, Shapes, ShapeSpace
 from nbtrt.shapes.spec import AxisSpec, format_spec
 
 
 def explain_mismatch(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
     """The fault, and its cure."""
-    return _wrong_rank(space, shapes) or _unequal(space, shapes) or _out_of_range(space, shapes)
+    found = _wrong_rank(space, shapes) or _unequal(space, shapes) or _wrong_sum(space, shapes)
+    return found or _out_of_range(space, shapes)
 
 
 def shape_flags(profiles: Sequence[Mapping[str, str]]) -> str:
@@ -50,9 +52,24 @@ def _unequal(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
     return None
 
 
+def _wrong_sum(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
+    point = {name: shapes[o][i] for name in space.profiles[0] for o, i in space.places(name)}
+    for name, axes in space.axes.items():
+        for index, axis in enumerate(axes):
+            if isinstance(axis, Size) and evaluate(axis, point) != shapes[name][index]:
+                return (
+                    f"Axis {index} of {name} is {shapes[name][index]}, but must be {axis}, "
+                    f"which is {evaluate(axis, point)} here.",
+                    "If the model lets it differ, convert again with a range for it in --shape.",
+                )
+    return None
+
+
 def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
     def span(number: int, place: Place) -> Range:
         axis = space.axes[place[0]][place[1]]
+        if isinstance(axis, Size):
+            return Range.fixed(shapes[place[0]][place[1]])
         return space.profiles[number][axis] if isinstance(axis, str) else Range.fixed(axis)
 
     def outside(number: int) -> list[Place]:
@@ -91,5 +108,7 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
 
 
 def _widened(entry: AxisSpec, span: Range, size: int) -> AxisSpec:
+    if entry.terms:
+        return entry
     step = 1 if (size - span.min) % span.step else span.step
     return replace(entry, min=min(span.min, size), max=max(span.max, size), step=step)

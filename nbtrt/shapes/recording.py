@@ -15,7 +15,7 @@ from torch import nn
 from nbtrt.core import limits
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.errors import OptionError, ShapeError
-from nbtrt.shapes.space import learn
+from nbtrt.shapes.learning import learn
 from nbtrt.shapes.spec import format_spec
 
 _latest: weakref.WeakKeyDictionary[nn.Module, Recording] = weakref.WeakKeyDictionary()

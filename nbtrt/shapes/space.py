@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from nbtrt.core.errors import ShapeError, did_you_mean
 from nbtrt.shapes import regions
 from nbtrt.shapes.ranges import Point, Range, fits
-from nbtrt.shapes.sizes import Expression, evaluate, substitute
+from nbtrt.shapes.sizes import Expression, Size, evaluate, substitute, symbol
 from nbtrt.shapes.spec import AxisSpec, Spec, format_spec
 
 Shapes = Mapping[str, Sequence[int]]
+Axis = int | str | Size  # a fixed size, a symbol, or a sum of symbols and a number
 Place = tuple[str, int]  # an input and one of its axes
 
 
 @dataclass(frozen=True)
 class ShapeSpace:
-    """Each axis is a number or a symbol; axes that must be equal share a symbol.
+    """Each axis is a number, a symbol or a sum; axes that must be equal share a symbol.
 
     A symbol is the name that the user gave, or "input:axis".
     """
 
-    axes: dict[str, tuple[int | str, ...]]
+    axes: dict[str, tuple[Axis, ...]]
     profiles: tuple[dict[str, Range], ...]
     condition: Expression = True  # on the symbols, for a trace that holds at only some sizes
 
@@ -45,7 +47,7 @@ class ShapeSpace:
 
     def shapes_at(self, point: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
         return {
-            owner: tuple(point[axis] if isinstance(axis, str) else axis for axis in axes)
+            owner: tuple(point[a] if isinstance(a, str) else evaluate(a, point) for a in axes)
             for owner, axes in self.axes.items()
         }
 
@@ -74,7 +76,9 @@ class ShapeSpace:
     def specs(self) -> list[dict[str, Spec]]:
         """Specs that resolve to this space again."""
 
-        def entry(axis: int | str, profile: dict[str, Range]) -> AxisSpec:
+        def entry(axis: Axis, profile: dict[str, Range]) -> AxisSpec:
+            if isinstance(axis, Size):
+                return AxisSpec(terms=_terms(axis))
             if isinstance(axis, int):
                 return AxisSpec(axis, axis, axis)
             span = profile[axis]
@@ -93,7 +97,7 @@ class ShapeSpace:
         """The space in which those symbols are numbers."""
         return ShapeSpace(
             {
-                owner: tuple(sizes.get(a, a) if isinstance(a, str) else a for a in axes)
+                owner: tuple(_sum(_terms(axis), sizes) for axis in axes)
                 for owner, axes in self.axes.items()
             },
             tuple({n: span for n, span in p.items() if n not in sizes} for p in self.profiles),
@@ -120,11 +124,43 @@ class ShapeSpace:
         merged = {first: name, second: name}
         return ShapeSpace(
             {
-                owner: tuple(merged.get(a, a) if isinstance(a, str) else a for a in axes)
+                owner: tuple(_sum(_terms(axis), merged) for axis in axes)
                 for owner, axes in self.axes.items()
             },
             tuple({merged.get(s, s): span for s, span in p.items()} for p in self.profiles),
         )
+
+
+def _terms(axis: Axis) -> tuple[str | int, ...]:
+    if not isinstance(axis, Size):
+        return (axis,)
+    return tuple(term.args[0] if isinstance(term, Size) else term for term in axis.args)
+
+
+def _sum(terms: Sequence[str | int], meanings: Mapping[str, Any]) -> Axis:
+    meant = [meanings.get(term, term) if isinstance(term, str) else term for term in terms]
+    names, number = (
+        [t for t in meant if isinstance(t, str)],
+        sum(t for t in meant if isinstance(t, int)),
+    )
+    if not names or (len(names) == 1 and not number):
+        return names[0] if names else number
+    return Size("add", (*map(symbol, names), *[number] * bool(number)))
+
+
+def with_axes_set(profile: Mapping[str, Spec], given: Mapping[str, Spec]) -> dict[str, Spec]:
+    """`given` may name an input, several by a glob, or an axis wherever it occurs."""
+    found = dict(profile)
+    for key, spec in given.items():
+        owners = [key] if key in found else [o for o in found if fnmatch.fnmatchcase(o, key)]
+        if owners or not any(axis.name == key for each in found.values() for axis in each):
+            found |= dict.fromkeys(owners or [key], spec)
+        elif len(spec) != 1 or spec[0].min is None:
+            raise ShapeError(f"{key} is an axis, so it takes one range, as in 1:8:32.")
+        else:
+            axis = replace(spec[0], name=key)
+            found = {o: tuple(axis if a.name == key else a for a in s) for o, s in found.items()}
+    return found
 
 
 def is_named(name: str) -> bool:
@@ -136,9 +172,17 @@ def resolve(profiles: list[dict[str, Spec]], example: Shapes) -> ShapeSpace:
     complete = [_completed(profile, example) for profile in profiles or [{}]]
     names = _names(complete)
     spans = [_spans(profile, names, example) for profile in complete]
-    axes: dict[str, list[int | str]] = {owner: [] for owner in example}
+    axes: dict[str, list[Any]] = {owner: [] for owner in example}
     ranges: list[dict[str, Range]] = [{} for _ in spans]
-    for place in spans[0]:
+    sums = {place: axis.terms for place, axis in complete[0].items() if axis.terms}
+    for place in complete[0]:
+        if any(profile[place].terms != sums.get(place, ()) for profile in complete):
+            raise ShapeError(
+                f"Axis {place[1]} of {place[0]} must be the same sum in every profile.", place
+            )
+        if place in sums:
+            axes[place[0]].append(None)
+            continue
         sizes = {size for profile in spans for size in (profile[place].min, profile[place].max)}
         if len(sizes) == 1:
             axes[place[0]].append(sizes.pop())
@@ -147,6 +191,15 @@ def resolve(profiles: list[dict[str, Spec]], example: Shapes) -> ShapeSpace:
         axes[place[0]].append(name)
         for profile, found in zip(spans, ranges, strict=True):
             found[name] = profile[place]
+    meanings = {name: axes[owner][index] for (owner, index), name in names.items()}
+    for (owner, index), terms in sums.items():
+        if unknown := [term for term in terms if isinstance(term, str) and term not in meanings]:
+            raise ShapeError(
+                f"Axis {index} of {owner} adds up {unknown[0]}, but no axis has that name."
+                f"{did_you_mean(unknown[0], meanings)} Name one, as in {unknown[0]}=1:8:32.",
+                (owner, index),
+            )
+        axes[owner][index] = _sum(terms, meanings)
     distinct = tuple(p for index, p in enumerate(ranges) if p not in ranges[:index])
     return ShapeSpace({owner: tuple(found) for owner, found in axes.items()}, distinct)
 
@@ -187,6 +240,7 @@ def _names(profiles: list[dict[Place, AxisSpec]]) -> dict[Place, str]:
 def _spans(
     profile: dict[Place, AxisSpec], names: dict[Place, str], example: Shapes
 ) -> dict[Place, Range]:
+    profile = {place: axis for place, axis in profile.items() if not axis.terms}
     spans: dict[Place, Range] = {}
     defined: dict[str, Range] = {}
     for place, axis in profile.items():
@@ -211,36 +265,3 @@ def _spans(
                 place,
             )
     return {place: spans.get(place) or defined[names[place]] for place in profile}
-
-
-def learn(calls: Sequence[Shapes]) -> dict[str, Spec]:
-    """Ranges that span the calls, with opt at the most common size.
-
-    Axes that vary and are equal in every call are tied.
-    """
-    for owner, shape in calls[0].items():
-        if any(len(call[owner]) != len(shape) for call in calls):
-            raise ShapeError(
-                f"{owner} has another rank from call to call. An engine has one rank for each "
-                "input: convert once for each rank."
-            )
-    histories = {
-        (owner, index): tuple(call[owner][index] for call in calls)
-        for owner, shape in calls[0].items()
-        for index in range(len(shape))
-    }
-    sharing = Counter(histories.values())
-    names: dict[tuple[int, ...], str] = {}
-
-    def entry(place: Place) -> AxisSpec:
-        sizes = histories[place]
-        name = None
-        if min(sizes) < max(sizes) and sharing[sizes] > 1:
-            batch = place[1] == 0 and "batch" not in names.values()
-            name = names.setdefault(sizes, "batch" if batch else f"size{len(names) + 1}")
-        return AxisSpec(min(sizes), Counter(sizes).most_common(1)[0][0], max(sizes), name)
-
-    return {
-        owner: tuple(entry((owner, index)) for index in range(len(shape)))
-        for owner, shape in calls[0].items()
-    }

@@ -11,12 +11,16 @@ from typing import Any, Protocol, runtime_checkable
 from nbtrt.core import limits
 from nbtrt.core.errors import ShapeError
 
-_FORMS = "An axis is a size (3), min:opt:max (1:8:32), min:max (1:32) or named (batch=1:8:32)."
+_FORMS = (
+    "An axis is a size (3), min:opt:max (1:8:32), min:max (1:32), "
+    "named (batch=1:8:32) or a sum (past+1)."
+)
 _NAME = r"[^\W\d]\w*"
 _ENTRY = re.compile(
     rf"(?:(?P<name>{_NAME})=)?(?P<sizes>[0-9]{{1,20}}(?::[0-9]{{1,20}}){{0,2}})"
     r"(?:/(?P<step>[0-9]{1,10}))?"
 )
+_SUM = rf"{_NAME}(?:\s*\+\s*{_NAME}|\s*[+-]\s*[0-9]{{1,9}}){{1,8}}"
 _PAIRS = {"(": ")", "[": "]", "{": "}", "'": "'", '"': '"', "“": "”", "\u2018": "\u2019"}
 _TRTEXEC = re.compile(r"--(min|opt|max|)shapes[=\s]\s*(\S+)|--profile(?:[=\s]\s*\d+)?", re.I)
 
@@ -30,8 +34,11 @@ class AxisSpec:
     max: int | None = None
     name: str | None = None
     step: int = 1
+    terms: tuple[str | int, ...] = ()  # for an axis that is a sum, as `past+seq` is
 
     def __str__(self) -> str:
+        if self.terms:
+            return "+".join(map(str, self.terms)).replace("+-", "-")
         if self.min is None:
             return str(self.name)
         sizes = [self.min] if self.min == self.max else [self.min, self.opt, self.max]
@@ -119,7 +126,7 @@ def _entries(spec: Any, owner: str) -> Sequence[Any]:
 
 def _split_at_x(entry: str) -> list[str]:
     """`x` separates only between digits, and never inside a name such as `conv3x3`."""
-    if re.fullmatch(_NAME, entry):
+    if re.fullmatch(_NAME, entry) or re.fullmatch(_SUM, entry):
         return [entry]
     name, equals, sizes = entry.rpartition("=")
     first, *rest = re.split(r"(?<=[0-9])\s*[xX]\s*(?=[0-9])", sizes)
@@ -146,6 +153,9 @@ def _parse_axis(entry: Any, owner: str, index: int) -> AxisSpec:
     text = re.sub(r"\s*([:=/])\s*", r"\1", _unwrapped(str(entry)))
     if isinstance(entry, str) and re.fullmatch(_NAME, text):
         return AxisSpec(name=text)
+    if re.fullmatch(_SUM, text):
+        terms = re.sub(r"\s", "", text).replace("-", "+-").split("+")
+        return AxisSpec(terms=tuple(t if t.isidentifier() else int(t) for t in terms))
     match = _ENTRY.fullmatch(text)
     if not match:
         hint = "Give a range in place of -1. " if text == "-1" else ""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import warnings
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import torch
-from torch import nn
 
 from nbtrt.backend.machine import this_machine
 from nbtrt.backend.preflight import Target, choose_target
@@ -16,25 +17,25 @@ from nbtrt.core.errors import FileError, first_line
 from nbtrt.core.files import as_path, replacing
 from nbtrt.core.settings import Settings
 from nbtrt.core.version import __version__
+from nbtrt.runtime.accelerated import Acceleration
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.moving import retargeted
-from nbtrt.storage import manifest
+from nbtrt.storage import accelerated, manifest
 from nbtrt.storage.container import Reader, Writer
 
 
-def _write_to(converted: CompiledModel, file: BinaryIO) -> None:
+def _write_to(converted: CompiledModel | Acceleration, file: BinaryIO) -> None:
     with Writer(file) as writer:
-        writer.finish(
-            {
-                "nbtrt": __version__,
-                "torch": torch.__version__,
-                "built_for": converted.target.stamp(),
-                "module": manifest.describe(converted, writer),
-            }
-        )
+        if isinstance(converted, Acceleration):
+            target = next(iter(converted.parts.values())).variants[0].target
+            contents = {"accelerated": accelerated.describe(converted, writer)}
+        else:
+            target, contents = converted.target, {"module": manifest.describe(converted, writer)}
+        versions = {"nbtrt": __version__, "torch": torch.__version__}
+        writer.finish({**versions, "built_for": target.stamp(), **contents})
 
 
-def write(converted: CompiledModel, path: str | os.PathLike[str]) -> None:
+def write(converted: CompiledModel | Acceleration, path: str | os.PathLike[str]) -> None:
     try:
         with replacing(as_path(path)) as file:
             _write_to(converted, file)
@@ -52,8 +53,8 @@ def to_buffer(converted: CompiledModel) -> memoryview:
 
 
 def read(
-    place: str | os.PathLike[str] | io.BytesIO, placement: Settings, module: nn.Module | None
-) -> CompiledModel:
+    place: str | os.PathLike[str] | io.BytesIO, placement: Settings, module: Any
+) -> CompiledModel | Acceleration:
     target = choose_target(this_machine(), placement)
     name = "The state dict's entry" if isinstance(place, io.BytesIO) else str(as_path(place))
     try:
@@ -62,23 +63,36 @@ def read(
         raise FileError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
     with file, torch.inference_mode(False):
         saved, built_for = _decode(file, name, target, placement, module)
-        converted = retargeted(saved, built_for, target)
-    for notice in converted.report.notices:
-        if "rebuilt" in notice and notice not in saved.report.notices:
-            warnings.warn(notice, stacklevel=3)
-    return converted
+        groups = list(saved.sites.values()) if isinstance(saved, Acceleration) else [[saved]]
+        before = {notice for group in groups for each in group for notice in each.report.notices}
+        for group in groups:
+            group[:] = [retargeted(each, built_for, target) for each in group]
+    reports = [each.report for group in groups for each in group]
+    new = [n for n in dict.fromkeys(n for r in reports for n in r.notices) if n not in before]
+    for notice in (notice for notice in new if "rebuilt" in notice):
+        warnings.warn(notice, stacklevel=3)
+    if not isinstance(saved, Acceleration):
+        return groups[0][0]
+    where = {key: getattr(reports[0], key) for key in ("builder", "executor", "hardware")}
+    saved.report = replace(saved.report, **where, notices=(*saved.report.notices, *new))
+    return saved
 
 
 def _decode(
-    file: BinaryIO, name: str, target: Target, placement: Settings, module: nn.Module | None
-) -> tuple[CompiledModel, dict[str, Any]]:
+    file: BinaryIO, name: str, target: Target, placement: Settings, module: Any
+) -> tuple[CompiledModel | Acceleration, dict[str, Any]]:
     try:
         reader = Reader(file, name)
         built_for = {key: reader.manifest["built_for"][key] for key in target.stamp()}
         built_for["targets"] = [str(capability) for capability in built_for["targets"]]
-        return manifest.restore(
-            reader.manifest["module"], reader, target, placement, module
-        ), built_for
+        restore = functools.partial(
+            manifest.restore, reader=reader, target=target, placement=placement
+        )
+        if data := reader.manifest.get("accelerated"):
+            return accelerated.restore(
+                data, module, functools.partial(restore, module=None)
+            ), built_for
+        return restore(reader.manifest["module"], module=module), built_for
     except (FileError, MemoryError):
         raise
     except Exception as error:  # damage can surface in zip, JSON, protobuf or safetensors

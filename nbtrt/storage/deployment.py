@@ -56,7 +56,8 @@ def write(converted: CompiledModel, folder: str | os.PathLike[str]) -> Path:
                 (draft / name).write_bytes(data)
             description["sha256"] = {p.name: _sha256(p) for p in sorted(draft.iterdir())}
             (draft / _DESCRIPTION).write_text(json.dumps(description, indent=2))
-            _refuse_to_overwrite(path, {p.name for p in draft.iterdir()} - earlier.keys())
+            plans = (name for name in earlier if name.endswith(".plan"))  # trtexec.sh rewrites them
+            _refuse_to_overwrite(path, {p.name for p in draft.iterdir()} - {*untouched, *plans})
     except OSError as error:
         raise FileError(
             f"Cannot write into {path}: {error.strerror}. What it held is untouched. Choose a "
@@ -106,8 +107,8 @@ def _sha256(path: Path) -> str:
 def _refuse_to_overwrite(folder: Path, names: set[str]) -> None:
     if taken := sorted(name for name in names if (folder / name).exists()):
         raise FileError(
-            f"{folder} holds {', '.join(taken)}, which no export wrote, so nothing was changed. "
-            "Move that away, or export into another folder."
+            f"{folder} holds {', '.join(taken)}, which no export wrote, or which was edited. "
+            "Nothing was changed. Move that away, or export into another folder."
         )
 
 

@@ -17,11 +17,14 @@ from nbtrt.core.errors import FileError
 from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings
 from nbtrt.core.structure import ResultAndArguments
+from nbtrt.core.user_code import NamesRead
 from nbtrt.ir.codec import decode, decode_signature, encode, encode_signature, is_plain
 from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
 from nbtrt.ir.graph import Graph, Line, Op, OpOrigin, TensorType
 from nbtrt.ir.onnx_graph import OnnxGraph
+from nbtrt.pipeline.callables import CallableModule
 from nbtrt.runtime.compiled import CompiledModel, Executable
+from nbtrt.runtime.fillers import Filler
 from nbtrt.runtime.hybrid import HybridModule
 from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.runtime.program import EngineStep, Program, Step
@@ -29,6 +32,7 @@ from nbtrt.runtime.specialisations import Specialisations
 from nbtrt.shapes.ranges import Range
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.shapes.spec import parse_profiles
+from nbtrt.storage.config import describe_config, restore_config
 from nbtrt.storage.container import Reader, Writer
 
 PLACEMENT = ("runtime", "flavour", "device")  # chosen anew wherever the file is opened
@@ -43,12 +47,21 @@ def describe(converted: CompiledModel, writer: Writer) -> dict[str, Any]:
         "frozen": encode(guard.frozen),
         "dtypes": encode(guard.dtypes),
         "key_order": guard.key_order,
-        "axes": guard.space.axes,
+        "axes": {name: encode(list(axes)) for name, axes in guard.space.axes.items()},
+        "numbers": sorted(guard.numbers),
+        "fillers": [
+            encode([filler.argument, filler.absent, filler.shapes, filler.value])
+            for filler in guard.fillers
+        ],
+        "names_read": [
+            None if names is None else sorted(names) for names in astuple(converted.names_read)
+        ],
         "profiles": [{n: astuple(span) for n, span in p.items()} for p in guard.space.profiles],
         "condition": encode(guard.space.condition),
         "autocast": encode(guard.autocast),
         "settings": settings,
         "attributes": encode({k: v for k, v in converted.attributes.items() if is_plain(v)}),
+        "config": describe_config(converted.attributes.get("config")),
         "report": converted.report.to_dict(),
     }
     if variants := body.parts.get(""):
@@ -140,6 +153,8 @@ def restore(
         decode(data["dtypes"]),
         _space(data),
         key_order=data["key_order"],
+        numbers=frozenset(data.get("numbers", ())),
+        fillers=tuple(Filler(*decode(filler)) for filler in data.get("fillers", ())),
         autocast=decode(data.get("autocast", None if "python" in data else {"tuple": []})),
     )
     if "program" in data:
@@ -158,12 +173,14 @@ def restore(
         }
         body = HybridModule(own, parts, torch.device("cpu"))
     report = Report.from_dict(data["report"])
-    return CompiledModel(guard, body, report, target, settings, decode(data["attributes"]))
+    attributes = decode(data["attributes"]) | restore_config(data.get("config"))
+    names = NamesRead(*(x if x is None else frozenset(x) for x in data.get("names_read", ())))  # type: ignore[arg-type]
+    return CompiledModel(guard, body, report, target, settings, attributes, names_read=names)
 
 
 def _space(data: dict[str, Any]) -> ShapeSpace:
     space = ShapeSpace(
-        {name: tuple(axes) for name, axes in data["axes"].items()},
+        {name: tuple(decode(axes)) for name, axes in data["axes"].items()},
         tuple({name: Range(*span) for name, span in p.items()} for p in data["profiles"]),
         decode(data.get("condition", True)),
     )
@@ -173,9 +190,9 @@ def _space(data: dict[str, Any]) -> ShapeSpace:
     return space
 
 
-def _with_saved_state(
-    module: nn.Module | None, python: dict[str, Any], reader: Reader
-) -> nn.Module:
+def _with_saved_state(module: Any, python: dict[str, Any], reader: Reader) -> nn.Module:
+    if callable(module) and not isinstance(module, nn.Module | type):
+        module = CallableModule(module)
     if not isinstance(module, nn.Module):
         raise FileError(
             f"This module runs the Python of {python['class']} around its engines, and a file "

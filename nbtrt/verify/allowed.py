@@ -126,7 +126,7 @@ class RangeCheck:
         shapes = self.example.shapes
         for name, axes in self.space.axes.items():
             for index, size in enumerate(axes):
-                if isinstance(size, str) or size == shapes[name][index]:
+                if not isinstance(size, int) or size == shapes[name][index]:
                     continue
                 changed = shapes | {name: (*shapes[name][:index], size, *shapes[name][index + 1 :])}
                 if not RangeCheck(self.module, self.example, resolve([], changed)).works({}):

@@ -16,8 +16,9 @@ from nbtrt.capture.snapshot import with_own_objects
 from nbtrt.core import torch_private, user_code
 from nbtrt.core.calls import Call
 from nbtrt.core.tolerance import Tolerance
+from nbtrt.core.user_code import NamesRead
 from nbtrt.ir.graph import walk
-from nbtrt.objects.state import Change
+from nbtrt.objects.state import Change, Fingerprint
 from nbtrt.objects.views import is_dense
 from nbtrt.verify import hidden_inputs
 from nbtrt.verify.state_probe import StateProbe
@@ -36,8 +37,9 @@ class SideEffects:
     obstacle: str = ""  # why no graph can stand for the model
     published: str = ""  # a global through which the caller gets tensors from each call
     reads_key_order: bool = False  # the order of a dict among the arguments matters
-    names_read: frozenset[str] = frozenset()  # every attribute name in the code that ran
+    names_read: NamesRead = field(default_factory=NamesRead)
     largest_tensor: int = 0
+    tensors_left: Sequence[str] = ()  # those of the attributes that now hold tensors
 
 
 @dataclass(eq=False)
@@ -71,14 +73,14 @@ class _RunWatch(torch_private.ObservingMode):
         self.largest_tensor = max(self.largest_tensor, 0, *sizes)
         if isinstance(func, torch_private.OpOverload):
             written = torch_private.written_arguments(func, args, kwargs or {})
-            self.writes_input |= not self.inputs.isdisjoint(_storages(written))
+            self.writes_input |= not self.inputs.isdisjoint(storages_in(written))
             # `contiguous` and `reshape` copy an input of one layout, and view one of another.
-            if "clone" in func.__name__ and self.inputs.intersection(_storages(args)):
-                self.inputs.update(_storages(result))
+            if "clone" in func.__name__ and self.inputs.intersection(storages_in(args)):
+                self.inputs.update(storages_in(result))
         return result
 
 
-def _storages(values: Any) -> Iterator[int]:
+def storages_in(values: Any) -> Iterator[int]:
     tensors = (x for x in walk(values) if isinstance(x, torch.Tensor) and is_dense(x))
     return map(torch_private.storage_id, tensors)
 
@@ -91,16 +93,16 @@ def observe(
     An error in the user's code comes out as it is.
     """
     private = with_own_objects(call.copy())
-    watch = _RunWatch(set(_storages(list(private.tensors.values()))))
+    watch = _RunWatch(set(storages_in(list(private.tensors.values()))))
     with sandbox(model) as box:
         outcome = box.run_on(private, watch=watch.active())
         changes = box.state.changes()
+        left = [c.path for c in changes if Fingerprint(c.value, into_modules=False).has_tensors]
     attributes, weights = (
         list(dict.fromkeys(c.path for c in changes if c.is_weight == kind))
         for kind in (False, True)
     )
     code = [code for code in watch.code if user_code.is_model_code(code.co_filename)]
-    names = frozenset().union(*map(user_code.names_in, watch.code))
     probe = StateProbe(model, call, outcome, tolerance, list(others) if changes else [])
 
     def obstacles() -> Iterator[str]:
@@ -123,8 +125,9 @@ def observe(
         next(obstacles(), ""),
         probe.published() if any(change.visit.is_outside for change in changes) else "",
         hidden_inputs.key_order(model, call, outcome, tolerance),
-        names,
+        NamesRead.of(watch.code),
         watch.largest_tensor,
+        left,
     )
 
 

@@ -136,3 +136,31 @@ def test_a_module_that_merges_weights_for_eval_is_left_unmerged():
     assert model.training and torch.equal(model.weight, before)
     loss.backward()
     assert_same(fast, model.eval(), x)
+
+
+def test_a_hook_object_with_a_finaliser_is_neither_copied_nor_filled():
+    class Hook:
+        def __init__(self, module):
+            self.all, self.handle = [], module.register_forward_hook(self.store)
+
+        def store(self, module, args, output):
+            self.all.append(output)
+
+        def __del__(self):
+            self.handle.remove()
+
+    model = Net(lambda s, x: s.l(x) + s.hook.all[-1])
+    model.hook = Hook(model.l)
+    fast = nbtrt.convert(model, randn(2, 4), tf32=False)
+    assert model.hook.all == []
+    assert_same(fast, model, randn(2, 4))
+
+
+def test_a_module_that_freezes_itself_for_eval_stays_trainable():
+    class Freezing(nn.Linear):
+        def train(self, mode=True):
+            return super().train(mode).requires_grad_(mode)
+
+    model = Freezing(4, 4)
+    nbtrt.convert(model, randn(2, 4))
+    assert model.weight.requires_grad

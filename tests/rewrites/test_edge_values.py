@@ -27,6 +27,8 @@ def test_float_division_is_exact(op, dtype):
     largest = 10**6 if dtype is torch.float32 else 200
     multiples = b * torch.randint(-largest, largest, b.shape)  # at the very jumps
     a, b = torch.cat([multiples, torch.randn_like(b) * 5]), b.repeat(2)
+    if dtype is torch.float32:
+        a[:2], b[:2] = torch.tensor([2.5e35, 3.4e38]), torch.tensor([1e35, -2e38])
     fast = whole(Pair(op), a, b, runtime="onnxruntime")
     assert torch.equal(fast(a, b), op(a, b))
     assert b"Mod" not in fast.engines[0].onnx  # exact in the preview, but not in TensorRT

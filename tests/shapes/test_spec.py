@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbtrt import NbtrtError
-from nbtrt.shapes.space import learn, resolve
+from nbtrt.shapes.learning import learn
+from nbtrt.shapes.space import resolve
 from nbtrt.shapes.spec import format_spec, parse_profiles, parse_spec
 
 EXAMPLE = {"x": (8, 3, 224, 224)}

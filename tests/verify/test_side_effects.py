@@ -52,6 +52,19 @@ def only_when_large(s, x):
     return s.l(x) + s.n
 
 
+def longest_so_far(s, x):
+    s.longest = max(s.longest, x.shape[0])
+    return s.l(x) / s.longest
+
+
+def adapts(s, x):
+    with torch.enable_grad():
+        y = s.l(x)
+        y.square().mean().backward()
+    s.optimiser.step()
+    return y.detach()
+
+
 def unread_log(s, x):
     s.n += 1
     s.history.append(s.l(x))
@@ -99,15 +112,17 @@ def functional_gradient(s, x):
     [
         *(late_counter, toggle, delay_line, first_size, growing_dict, only_when_large, unread_log),
         *(cached_table, own_generator, decaying_weight, replaced_weight, rare_write),
-        *(weight_gradient, functional_gradient),
+        *(weight_gradient, functional_gradient, longest_so_far, adapts),
     ],
 )
 def test_state_is_kept_exactly_when_it_is_read(forward):
     state = {"n": 0, "a": None, "b": None, "c": None, "log": {}, "rng": np.random.default_rng(0)}
     model = Net(forward, history=collections.deque(maxlen=3), **state)
+    model.longest, model.optimiser = 4, torch.optim.Adam(model.l.parameters(), 0.1)
     weight = model.l.weight.detach().clone()
     fast = nbtrt.convert(model, randn(2, 4), shapes={"x": "1:6,4"}, tf32=False)
     assert torch.equal(model.l.weight, weight) and (model.n, model.a) == (0, None)
+    assert model.l.weight.grad is None and not model.optimiser.state
     if forward in (unread_log, cached_table):
         assert is_whole(fast)
     for size in (3, 1, 2, 5, 2, 6, 4, 2, 2, 3, 5):
@@ -218,9 +233,9 @@ def test_an_argument_that_gains_an_attribute():
 
 
 def test_attributes_of_a_graph_cannot_change_unseen():
-    model = Net(lambda s, x: s.l(x) * s.cfg["k"] / s.heat, cfg={"k": 2, "title": ""}, heat=1, tag=0)
+    model = Net(lambda s, x: s.l(x) * s.cfg["k"] / s.heat, cfg={"k": 2}, heat=1, tag=0)
     fast, x = nbtrt.convert(model, randn(2, 4), tf32=False), randn(2, 4)
-    fast.tag, fast.heat, fast.cfg["title"], fast.mine = 1, 1, "unread", 5
+    fast.tag, fast.heat, fast.mine = 1, 1, 5
     assert (fast.tag, fast.mine) == (1, 5)
     assert_same(fast, model, x)
     for name in ("heat", "l"):
@@ -230,6 +245,23 @@ def test_attributes_of_a_graph_cannot_change_unseen():
     with pytest.raises(nbtrt.NbtrtError, match=r"cfg\['k'\] was changed"):
         fast(x)
     assert_same(fast.rebuild(), model, x)
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        (lambda s: s.table, lambda fast: fast.table.data.mul_(3)),
+        (lambda s: sum(s.weights.values()), lambda fast: fast.weights.update(a_=5)),
+        (lambda s: getattr(s, "heat", 1), lambda fast: setattr(fast, "heat", 5)),
+        (lambda s: getattr(s, "w" + str(len(s.weights))), lambda fast: setattr(fast, "w1", 5)),
+    ],
+)
+def test_no_way_to_read_an_attribute_hides_a_change(read, change):
+    model = Net(lambda s, x: s.l(x) * read(s), table=torch.ones(4), weights={"a_": 1}, w1=2)
+    fast = nbtrt.convert(model, randn(2, 4))
+    with pytest.raises(nbtrt.NbtrtError, match="built in"):
+        change(fast)
+        fast(randn(2, 4))
 
 
 def test_attributes_of_kept_python_are_live():

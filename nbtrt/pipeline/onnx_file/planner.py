@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnx.version_converter
@@ -128,7 +129,8 @@ class FilePlanner(Planner):
             node.name = node_name(op.name, node.op_type)
             if why := pools.reason_to_rewrite(node):
                 reasons[op.name] = why, node.input[0]
-        for value, axes in zip(graph.input, self._space.axes.values(), strict=True):
+        shapes: Any = self._space.axes.values()  # none is a sum
+        for value, axes in zip(graph.input, shapes, strict=True):
             measuring.set_shape(value, axes)
         del graph.value_info[:]
         if not (reasons or self.recipe.is_low_precision):

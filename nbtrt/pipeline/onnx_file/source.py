@@ -67,6 +67,8 @@ def _profiles(file: OnnxFile, shapes: Any) -> list[dict[str, Spec]]:
     profiles = [
         {arguments.get(k, k): spec for k, spec in p.items()} for p in parse_profiles(shapes)
     ]
+    if any(axis.terms for p in profiles for spec in p.values() for axis in spec):
+        raise ShapeError("An ONNX file's axes cannot be sums. Give each a range of its own.")
     for profile in profiles:
         named: dict[str, AxisSpec] = {}
         for name, value in file.arguments.items():

@@ -1,0 +1,122 @@
+"""Joins forms that differ by an argument which is absent or empty, so that they share an engine.
+
+Prefill is then decoding on a cache of length 0, and a missing mask is one that hides nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbtrt.acceleration.forms import Form, kind_of
+from nbtrt.capture.sandbox import sandbox
+from nbtrt.capture.screening import Refused
+from nbtrt.capture.snapshot import with_own_objects
+from nbtrt.core import torch_private
+from nbtrt.core.calls import Call
+from nbtrt.core.structure import flatten, tensors_in
+from nbtrt.core.tolerance import Tolerance
+from nbtrt.objects.state import Fingerprint
+from nbtrt.runtime.fillers import Filler
+from nbtrt.shapes.learning import Sum, histories_of, sum_for, varies
+from nbtrt.verify.compare import compare
+from nbtrt.verify.side_effects import storages_in
+
+Model = Callable[..., Any]
+
+
+def joined(model: Model, forms: Sequence[Form], tolerance: Tolerance) -> list[Form]:
+    forms = list(forms)
+    # Caches first: a mask's length is then known from calls with and without a past.
+    for wants_cache in (True, False):
+        for bare, full in itertools.permutations(list(forms), 2):
+            if bare not in forms or full not in forms:
+                continue
+            for filler in _fillers(bare, full, wants_cache):
+                calls = [_completed(call, full.calls[0], filler) for call in bare.calls]
+                pairs = list(zip(bare.calls, calls, strict=True))
+                tried = {0, len(pairs) // 2, len(pairs) - 1}
+                if all(_is_alike(model, *pairs[index], tolerance) for index in tried):
+                    fillers = {f.argument: f for f in (*bare.fillers, *full.fillers, filler)}
+                    whole = Form(
+                        [*full.calls, *calls], full.count + bare.count, (*fillers.values(),)
+                    )
+                    forms[forms.index(full)] = whole
+                    forms.remove(bare)
+                    break
+    return forms
+
+
+def _fillers(bare: Form, full: Form, wants_cache: bool) -> Iterator[Filler]:
+    ours, theirs = bare.calls[0].arguments, full.calls[0].arguments
+    differing = [n for n in theirs | ours if kind_of(ours.get(n)) != kind_of(theirs.get(n))]
+    if len(differing) != 1 or bare.calls[0].autocast != full.calls[0].autocast:
+        return
+    name, absent = differing[0], ours.get(differing[0])
+    if tensors_in(absent) or not tensors_in(theirs.get(name)):
+        return
+    if any(Fingerprint(call.arguments.get(name)) != Fingerprint(absent) for call in bare.calls):
+        return
+    histories = histories_of([call.shapes for call in full.calls])
+    paths = [path for path in flatten(theirs[name])[1].paths(name) if path in full.calls[0].shapes]
+    others = {place: sizes for place, sizes in histories.items() if place[0] not in paths}
+
+    def size(place: tuple[str, int]) -> Sum | None:
+        sizes = histories[place]
+        if place[1] == 0 and (batch := [p for p in others if p[1] == 0 and others[p] == sizes]):
+            return (batch[0],), 0
+        if not varies(sizes):
+            return (), sizes[0]
+        return ((), 0) if wants_cache else sum_for(sizes, others)
+
+    ranks = {path: len(full.calls[0].shapes[path]) for path in paths}
+    shapes: Any = {p: tuple(size((p, axis)) for axis in range(ranks[p])) for p in paths}
+    if wants_cache and all(((), 0) in shape for shape in shapes.values()):
+        yield Filler(name, absent, shapes, 0)
+    elif not wants_cache and absent is None and not any(None in s for s in shapes.values()):
+        yield from (Filler(name, None, shapes, value) for value in (1, 0))
+
+
+def _completed(call: Call, full: Call, filler: Filler) -> Call:
+    """In the form of `full`."""
+    device = next(iter(call.tensors.values())).device
+    dtypes = {path: x.dtype for path, x in full.tensors.items()}
+    given = full.leaves | call.leaves | filler.tensors(dtypes, call.tensors.__getitem__, device)
+    return full.with_leaves(given[path] for path in full.leaves)
+
+
+class _Readers(torch_private.ObservingMode):
+    """Notes, for each tensor, which ops read which inputs on the way to it."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._inputs = {torch_private.storage_id(x): name for name, x in call.tensors.items()}
+        self._behind: dict[int, frozenset[tuple[str, Any]]] = {}
+
+    def behind(self, values: Any) -> frozenset[tuple[str, Any]]:
+        return frozenset().union(*(self._behind.get(key, ()) for key in storages_in(values)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not getattr(func, "is_view", False):
+            given = [args, list((kwargs or {}).values())]
+            read = {(self._inputs[key], func) for key in storages_in(given) if key in self._inputs}
+            self._behind |= dict.fromkeys(storages_in(result), self.behind(given) | read)
+        return result
+
+
+def _is_alike(model: Model, bare: Call, completed: Call, tolerance: Tolerance) -> bool:
+    """Equal results are not enough: with no mask, a model may make one from its pad tokens."""
+    results, reads = [], []
+    for call in (bare, replace(completed, is_derived=True)):
+        private = with_own_objects(call.copy())
+        readers = _Readers(private)
+        try:
+            with sandbox(model) as box:
+                results.append(box.run_on(private, watch=readers).result)
+        except (Exception, Refused):  # the model does not take the filler
+            return False
+        reads.append(readers.behind(tensors_in(results[-1])))
+    return reads[0] <= reads[1] and not compare(results[1], results[0], tolerance).mismatch

@@ -1,0 +1,46 @@
+"""Lets one engine serve calls that leave an argument out, or pass a cache that is still empty."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbtrt.core.structure import holds_tensor
+from nbtrt.objects.state import Fingerprint
+from nbtrt.shapes.learning import Sum
+
+
+@dataclass(frozen=True, eq=False)
+class Filler:
+    """Tensors that the model has been seen to treat exactly as it treats their absence."""
+
+    argument: str
+    absent: Any  # what such a call passes: None, or an object with no tensor in it
+    shapes: dict[str, tuple[Sum, ...]]  # of each tensor, from the sizes of the call's others
+    value: int  # of every element
+
+    @functools.cached_property
+    def _print(self) -> Fingerprint:
+        return Fingerprint(self.absent)
+
+    def applies_to(self, value: Any) -> bool:
+        if self.absent is None:
+            return value is None or value is inspect.Parameter.empty
+        is_empty = type(value) is type(self.absent) and not holds_tensor(value)
+        return is_empty and Fingerprint(value) == self._print
+
+    def tensors(
+        self, dtypes: Mapping[str, torch.dtype], other: Callable[[str], torch.Tensor], device: Any
+    ) -> dict[str, torch.Tensor]:
+        def size(terms: Sum) -> int:
+            return sum(other(path).shape[axis] for path, axis in terms[0]) + terms[1]
+
+        return {
+            path: torch.full(tuple(map(size, shape)), self.value, dtype=dtypes[path], device=device)
+            for path, shape in self.shapes.items()
+        }

@@ -1,0 +1,127 @@
+"""Ranges, names and relations for axes, from the shapes of real calls."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nbtrt.core.errors import ShapeError
+from nbtrt.shapes.space import Place, Shapes
+from nbtrt.shapes.spec import AxisSpec, Spec
+
+History = tuple[int, ...]  # an axis's size in each call
+Sum = tuple[tuple[Place, ...], int]  # of those axes, and a number
+
+
+def histories_of(calls: Sequence[Shapes]) -> dict[Place, History]:
+    for owner, shape in calls[0].items():
+        if any(len(call[owner]) != len(shape) for call in calls):
+            raise ShapeError(
+                f"{owner} has another rank from call to call. An engine has one rank for each "
+                "input: convert once for each rank."
+            )
+    return {
+        (owner, index): tuple(call[owner][index] for call in calls)
+        for owner, shape in calls[0].items()
+        for index in range(len(shape))
+    }
+
+
+def varies(history: History) -> bool:
+    return min(history) < max(history)
+
+
+def sum_for(wanted: History, known: Mapping[Place, History]) -> Sum | None:
+    """One or two varying axes that add up to `wanted` in every call, give or take a number."""
+    distinct = {history: place for place, history in reversed([*known.items()]) if varies(history)}
+    for count in (1, 2):
+        for terms in itertools.combinations(distinct, count):
+            rest = set((np.array(wanted) - np.sum(terms, axis=0)).tolist())
+            # A few calls fit almost any line, so an odd number takes more of them.
+            points = len(set(zip(*terms, strict=True)))
+            if len(rest) == 1 and (abs(min(rest)) + count <= 2 or points >= count + 3):
+                return tuple(distinct[term] for term in terms), min(rest)
+    return None
+
+
+def learn(calls: Sequence[Shapes], in_full: bool = False) -> dict[str, Spec]:
+    """Ranges that span the calls, with opt at the most common size.
+
+    Axes that vary and are equal in every call are tied. `in_full` also finds axes that are sums
+    of others, and names all that a user may want to widen.
+    """
+    histories = histories_of(calls)
+    groups: dict[History, list[Place]] = {}
+    for place, history in histories.items():
+        groups.setdefault(history, []).append(place)
+    sums: dict[History, Sum] = {}
+    free: dict[Place, History] = {}
+    for history in sorted(filter(varies, groups), key=sum):
+        if in_full and (found := sum_for(history, free)):
+            sums[history] = found
+        else:
+            free[groups[history][0]] = history
+    names: dict[Place, str] = {}
+    for history, places in groups.items():
+        if history in free.values() and (in_full or len(places) > 1):
+            names |= dict.fromkeys(places, _unused(_role(places, calls[0], history), names))
+    if in_full and histories:
+        names |= _names_of_fixed_axes(histories, calls[0], names)
+
+    def entry(place: Place) -> AxisSpec:
+        sizes = histories[place]
+        if sizes in sums:
+            terms, number = sums[sizes]
+            return AxisSpec(
+                terms=(*sorted(map(names.__getitem__, terms)), *[number] * bool(number))
+            )
+        opt = Counter(sizes).most_common(1)[0][0]
+        return AxisSpec(min(sizes), opt, max(sizes), names.get(place))
+
+    return {
+        owner: tuple(entry((owner, index)) for index in range(len(shape)))
+        for owner, shape in calls[0].items()
+    }
+
+
+def _role(places: Sequence[Place], shapes: Shapes, history: History) -> str:
+    """The usual word for such an axis."""
+    owner, index = places[0]
+    rank = len(shapes[owner])
+    if tuple(shapes[owner][1:]) == (0,):  # it stands for a Python number
+        return re.sub(r"\W|^(?=\d)", "_", owner.rpartition(".")[2])
+    if index == 0:
+        return "batch"
+    # A cache starts empty, or is many tensors that are alike in their last axis but one.
+    if min(history) == 0 or (
+        len(places) > 1 and {(len(shapes[o]), i) for o, i in places} == {(4, 2)} and "." in owner
+    ):
+        return "past"
+    if rank <= 3:
+        return "seq"
+    return ("width", "height", "depth")[rank - index - 1] if 1 < index >= rank - 3 else "channels"
+
+
+def _unused(word: str, names: Mapping[Place, str]) -> str:
+    numbered = (f"{word}{number if number > 1 else ''}" for number in itertools.count(1))
+    return next(name for name in numbered if name not in names.values())
+
+
+def _names_of_fixed_axes(
+    histories: Mapping[Place, History], shapes: Shapes, names: Mapping[Place, str]
+) -> dict[Place, str]:
+    """For the first input's axes, and for the like axes of others. They may be widened later."""
+    owner = next(iter(histories))[0]
+    found: dict[Place, str] = {}
+    for index in {2: (0, 1), 3: (0, 1), 4: (0, 2, 3)}.get(len(shapes[owner]), (0,)):
+        history = histories[owner, index]
+        word = _role([(owner, index)], shapes, history)
+        if not varies(history) and word not in names.values():
+            alike = (p for p, h in histories.items() if p[1] == index and h == history)
+            rank = len(shapes[owner])
+            found |= {p: word for p in alike if index == 0 or len(shapes[p[0]]) == rank}
+    return found
