@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from nbtrt.acceleration.forms import Form, kind_of
 from nbtrt.capture.sandbox import sandbox
 from nbtrt.capture.screening import Refused
@@ -35,10 +37,8 @@ def joined(model: Model, forms: Sequence[Form], tolerance: Tolerance) -> list[Fo
             if bare not in forms or full not in forms:
                 continue
             for filler in _fillers(bare, full, wants_cache):
-                calls = [_completed(call, full.calls[0], filler) for call in bare.calls]
-                pairs = list(zip(bare.calls, calls, strict=True))
-                tried = {0, len(pairs) // 2, len(pairs) - 1}
-                if all(_is_alike(model, *pairs[index], tolerance) for index in tried):
+                if _completes(model, bare.calls, full, filler, tolerance):
+                    calls = [_completed(call, full.calls[0], filler) for call in bare.calls]
                     fillers = {f.argument: f for f in (*bare.fillers, *full.fillers, filler)}
                     whole = Form(
                         [*full.calls, *calls], full.count + bare.count, (*fillers.values(),)
@@ -46,7 +46,29 @@ def joined(model: Model, forms: Sequence[Form], tolerance: Tolerance) -> list[Fo
                     forms[forms.index(full)] = whole
                     forms.remove(bare)
                     break
-    return forms
+    return [_with_optional_masks(model, form, tolerance) for form in forms]
+
+
+def _with_optional_masks(model: Model, form: Form, tolerance: Tolerance) -> Form:
+    """Libraries leave out a mask that hides nothing, as the run may never have shown."""
+    first, filled = form.calls[0], {filler.argument for filler in form.fillers}
+    for name, value in first.kwargs.items():
+        parameter = first.signature.parameters.get(name)
+        is_optional = parameter is not None and parameter.default is None and name not in filled
+        if is_optional and name.endswith("mask") and isinstance(value, torch.Tensor):
+            calls = [replace(call, kwargs=call.kwargs | {name: None}) for call in form.calls]
+            for filler in _fillers(Form(calls), form, wants_cache=False):
+                if _completes(model, calls, form, filler, tolerance):
+                    form = replace(form, fillers=(*form.fillers, filler))
+                    break
+    return form
+
+
+def _completes(
+    model: Model, calls: Sequence[Call], full: Form, filler: Filler, tolerance: Tolerance
+) -> bool:
+    tried = (calls[index] for index in {0, len(calls) // 2, len(calls) - 1})
+    return all(_is_alike(model, c, _completed(c, full.calls[0], filler), tolerance) for c in tried)
 
 
 def _fillers(bare: Form, full: Form, wants_cache: bool) -> Iterator[Filler]:
@@ -65,8 +87,9 @@ def _fillers(bare: Form, full: Form, wants_cache: bool) -> Iterator[Filler]:
 
     def size(place: tuple[str, int]) -> Sum | None:
         sizes = histories[place]
-        if place[1] == 0 and (batch := [p for p in others if p[1] == 0 and others[p] == sizes]):
-            return (batch[0],), 0
+        alike = [other for other in others if other[1] == place[1] and others[other] == sizes]
+        if alike and (place[1] == 0 or not wants_cache):
+            return (alike[0],), 0
         if not varies(sizes):
             return (), sizes[0]
         return ((), 0) if wants_cache else sum_for(sizes, others)

@@ -25,6 +25,7 @@ _OPAQUE = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial),
     *(enum.Enum, torch.nn.Module, torch.Tensor),
 )
+_ABSENT = object()
 _VALUES = (type(None), numbers.Number, str, bytes, torch.dtype, torch.device)  # with no identity
 
 
@@ -52,6 +53,10 @@ class TreeSpec:
             for path in child.paths(f"{prefix}.{key}" if prefix else str(key))
         ]
 
+    def given_within(self) -> set[int | None]:
+        children = (*self.items, *self.attributes)
+        return {self.given}.union(*(child.given_within() for _, child in children))
+
     def build(self, leaves: Iterator[Any], given: Sequence[Any] | None = None) -> Any:
         """With `given`, the caller's own objects are filled in place of new ones."""
         kind: Any = self.kind
@@ -59,18 +64,17 @@ class TreeSpec:
         if kind is None:
             leaf = next(leaves)
             return leaf if own is None else own
-        items = {key: child.build(leaves, given) for key, child in self.items}
+        # This runs on every call, for each layer of a cache, so leaves are taken without a call.
+        items = {k: next(leaves) if c is LEAF else c.build(leaves, given) for k, c in self.items}
         made = _made(kind, items) if own is None else _refilled(own, items)
-        attributes = {name: child.build(leaves, given) for name, child in self.attributes}
-        attributes |= {name: items[name] for name in self.mirrored}
-        for name in _attributes(own).keys() - attributes.keys() if own is not None else ():
-            object.__delattr__(own, name)
-        for name, value in attributes.items():
-            slot = getattr(kind, name, None)
-            if isinstance(slot, types.MemberDescriptorType):
-                slot.__set__(made, value)
-            else:  # past any property
-                vars(made)[name] = value
+        if self.attributes or self.mirrored or own is not None:
+            attributes = {
+                name: next(leaves) if child is LEAF else child.build(leaves, given)
+                for name, child in self.attributes
+            }
+            for name in self.mirrored:
+                attributes[name] = items[name]
+            _set_attributes(made, attributes)
         if self.factory and own is None:
             made.default_factory = self.factory
         return made
@@ -92,12 +96,42 @@ class TreeSpec:
             value, UserDict
         ):
             return False
-        return all(
-            key in items and child.collect(items[key], leaves, nodes) for key, child in self.items
-        ) and all(
-            hasattr(value, name) and child.collect(getattr(value, name), leaves, nodes)
-            for name, child in self.attributes
-        )
+        for key, child in self.items:
+            if key not in items or not child.collect(items[key], leaves, nodes):
+                return False
+        for name, child in self.attributes:
+            if (held := getattr(value, name, _ABSENT)) is _ABSENT:
+                return False
+            if child is not LEAF:
+                if not child.collect(held, leaves, nodes):
+                    return False
+                continue
+            leaves.append(held)
+            if nodes is not None:
+                nodes.append(held)
+        return True
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    """Past any property. Those that it has besides are deleted."""
+    table = getattr(value, "__dict__", None)
+    if table is not None and table.keys() <= attributes.keys() and not _slot_names(value.__class__):
+        table.update(attributes)
+        return
+    for name in _attributes(value).keys() - attributes.keys():
+        object.__delattr__(value, name)
+    for name, held in attributes.items():
+        if name in _slot_names(value.__class__):
+            getattr(type(value), name).__set__(value, held)
+        else:
+            vars(value)[name] = held
+
+
+@functools.lru_cache(maxsize=1024)
+def _slot_names(kind: Any) -> tuple[str, ...]:
+    names = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    slots = (n for n in names if isinstance(getattr(kind, n, None), types.MemberDescriptorType))
+    return () if issubclass(kind, tuple) else tuple(slots)
 
 
 def _same_family(value: Any, kind: type) -> bool:
@@ -140,9 +174,7 @@ def _items(value: Any) -> dict[Any, Any]:
 
 def _attributes(value: Any) -> dict[str, Any]:
     found = dict(getattr(value, "__dict__", {}))
-    if not isinstance(value, tuple):
-        slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
-        found |= {n: getattr(value, n) for n in slots if n[:2] != "__" and hasattr(value, n)}
+    found |= {n: getattr(value, n) for n in _slot_names(value.__class__) if hasattr(value, n)}
     if isinstance(value, UserDict):
         # What a tokenizer's output keeps beside its tensors differs for every text.
         found = {n: x for n, x in found.items() if n != "data" and (n[0] != "_" or holds_tensor(x))}

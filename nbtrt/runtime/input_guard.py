@@ -110,10 +110,21 @@ class InputGuard:
         for place, name, default in extra:
             if not same_value(given[place], default):
                 self._refuse_change(name, given[place], default)
+        values = {name: default if at is None else given[at] for at, name, default in wanted}
+        if not self.fillers:
+            return self._check(values, {}, args, kwargs)
+        try:  # most calls have their cache, and telling an empty one takes time
+            return self._check(*self._filled(values, False), args, kwargs)
+        except SizeError:
+            raise
+        except InputError:
+            return self._check(*self._filled(values, True), args, kwargs)
+
+    def _check(
+        self, values: dict[str, Any], absent: dict[str, Any], args: Any, kwargs: dict[str, Any]
+    ) -> CheckedCall:
         leaves: list[Any] = []
         objects: list[Any] | None = [] if self.gives_objects else None
-        values = {name: default if at is None else given[at] for at, name, default in wanted}
-        absent = self._fill(values) if self.fillers else {}
         for name, layout in self.layouts.items():
             value, start = values[name], len(objects or ())
             if layout is LEAF and objects is None:
@@ -148,9 +159,11 @@ class InputGuard:
             raise InputError(f"{path} is {_shown(value)}, but it was converted for {wanted}.")
         return carrier_of(value)
 
-    def _fill(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Puts tensors in the place of absent arguments, and returns what was there."""
-        absent = {}
+    def _filled(
+        self, values: dict[str, Any], with_objects: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments with tensors in the place of absent ones, and what was there."""
+        values, absent = dict(values), {}
         leaves: dict[str, Any] = {}
 
         def other(path: str) -> torch.Tensor:
@@ -165,11 +178,11 @@ class InputGuard:
 
         for filler in self.fillers:
             name = filler.argument
-            if filler.applies_to(values[name]):
+            if (with_objects or filler.absent is None) and filler.applies_to(values[name]):
                 made = self.frozen | filler.tensors(self.dtypes, other, self.devices[-1])
                 absent[name] = filler.absent if filler.absent is None else values[name]
                 values[name] = self.layouts[name].build(map(made.get, self._paths_in[name]))
-        return absent
+        return values, absent
 
     def _is_like(self, path: str, value: Any) -> bool:
         """An object is held as a copy, so that a later change to the caller's is seen as one."""

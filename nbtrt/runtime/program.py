@@ -76,6 +76,7 @@ class Program:
         self._written_inputs = [name for name in graph.updates if name in graph.inputs]
         # Results that are no tensors are constants, and the caller may write into an array.
         self._fresh = [i for i, x in enumerate(graph.outputs) if holders_of(x) and not callable(x)]
+        self._computed = [i for i, x in enumerate(graph.outputs) if isinstance(x, Value | Size)]
         self._lock = threading.Lock() if self.state else None
         made_by_engines = {n for s in steps if isinstance(s, EngineStep) for n in s.results}
         self._is_plain = not (torch_ops or graph.updates) and all(
@@ -137,8 +138,20 @@ class Program:
             ]
         for index in self._fresh:
             leaves[index] = faithful_copy(leaves[index])
-        result = self.layout.build(iter(leaves), objects)
-        return result if objects is None else result[RESULT]
+        if objects is None:
+            return self.layout.build(iter(leaves))
+        for start, layout in self._to_fill:
+            result = layout.build(iter(leaves[start:]), objects)
+        return result
+
+    @functools.cached_property
+    def _to_fill(self) -> list[tuple[int, TreeSpec]]:
+        """Each changed argument that the result does not hold, then the result; by first leaf."""
+        returned, start, found = dict(self.layout.items)[RESULT].given_within(), 0, []
+        for name, layout in self.layout.items:
+            found += [(start, layout)] if name == RESULT or layout.given not in returned else []
+            start += len(layout.paths())
+        return found
 
     def _run(
         self,
@@ -160,7 +173,9 @@ class Program:
                     self._run_step(step, values, sizes, profile)
             for name in freed:
                 values.pop(name, None)
-        leaves = [resolve(leaf, values, sizes, device) for leaf in graph.outputs]
+        leaves = list(graph.outputs)
+        for index in self._computed:
+            leaves[index] = resolve(leaves[index], values, sizes, device)
         if self._is_plain:
             return leaves
         self._apply_updates(tensors, values)

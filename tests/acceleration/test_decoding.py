@@ -93,6 +93,7 @@ def test_one_option_widens_the_past_and_attention_stays_fused():
         model, lambda m: write(m, 2, 5, 3), shapes=shapes, precision="fp16", on_miss="raise"
     )
     assert write(fast, 3, 4, 60).shape == (3, 64)
+    assert write(fast, 1, 4, 2).shape == (1, 6)  # with no padding, generate passes no mask
     assert not any("unfused" in notice for notice in nbtrt.analyze(fast).notices)
 
 
