@@ -233,7 +233,7 @@ class Actions:
             )
         name, module = self._converted(self._arguments.rest[0])
         if not isinstance(module, TRTModule):
-            raise OptionError(f"{name} has several parts. %trtcoverage {name} shows them all.")
+            raise OptionError(f"{name} is accelerated, and its view is %trtcoverage {name}.")
         return name, module
 
     def _workbench(self, name: str, module: TRTModule, usual_name: str | None = None) -> Workbench:

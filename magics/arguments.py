@@ -155,7 +155,7 @@ class _Parser:
         name = str(self._value(flag))
         if not self._words or _is_flag(self._words[0]):
             raise OptionError(
-                f"{flag.spelling} needs an input's name, or an axis's, and then its spec, as in "
+                f"{flag.spelling} needs an input's or an axis's name and then its spec, as in "
                 f"--shape x 1:8:32,3,224,224 or --axis past 0:2048; got only {name}."
             )
         spec = _literal(self._value(flag))

@@ -115,3 +115,8 @@ def test_an_axis_that_is_a_sum(tmp_path):
 def test_the_magic_finds_the_call(shell, cell, name):
     shell.run(f"%%trtconvert\n{cell}")
     assert shell.names[name](shell.names["x"]).shape == (2, 3)
+
+
+def test_an_axis_by_its_usual_name():
+    fast = nbtrt.convert(MODEL, randn(2, 4), shapes={"batch": "1:16"})
+    assert fast.report.shapes == ({"x": "batch=1:2:16,4"},)

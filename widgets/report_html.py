@@ -120,11 +120,9 @@ def overview(report: Report) -> Html:
         ),
         css="bars",
     )
-    return join(
-        bars,
-        heading("Segments, in running order") if report.segments else None,
-        strip(report.segments),
-    )
+    if report.parts or not report.segments:  # the user's own code decides the order of parts
+        return bars
+    return join(bars, heading("Segments, in running order"), strip(report.segments))
 
 
 def _crossing(values: Sequence[str]) -> Html:

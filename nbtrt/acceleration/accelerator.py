@@ -58,7 +58,9 @@ class Accelerator:
         with interrupts.held(), torch.inference_mode(False), shared_worker(target):
             with _stage("capture", progress, log):
                 seen = self._watch()
+            order = list(seen)
             results = dict(self._convert(seen, progress, log))
+            results = {site: results[site] for site in (*order, *results) if site in results}
             sites = {site: [v for v, _ in r.variants] for site, r in results.items() if r.variants}
             if not sites:
                 raise UnsupportedError(
@@ -129,7 +131,7 @@ class Accelerator:
         if unused := self.shapes.keys() - used:
             raise ShapeError(
                 f"A shape is given for {min(unused)}, but no part has an input or an axis of that "
-                "name. Accelerate without it: the report lists each part's shapes."
+                "name. An axis takes a range such as '1:16'; the report lists each part's axes."
             )
 
     def _look_inside(self, site: Site, forms: list[Form], tried: set[Site], seen: Seen) -> None:

@@ -20,6 +20,7 @@ from nbtrt.core import torch_private
 from nbtrt.core.calls import Call
 from nbtrt.core.structure import flatten, tensors_in
 from nbtrt.core.tolerance import Tolerance
+from nbtrt.ir.selection import is_inside
 from nbtrt.objects.state import Fingerprint
 from nbtrt.runtime.fillers import Filler
 from nbtrt.shapes.learning import Sum, histories_of, sum_for, varies
@@ -29,7 +30,10 @@ from nbtrt.verify.side_effects import storages_in
 Model = Callable[..., Any]
 
 
-def joined(model: Model, forms: Sequence[Form], tolerance: Tolerance) -> list[Form]:
+def joined(
+    model: Model, forms: Sequence[Form], tolerance: Tolerance, may_be_padded: bool
+) -> list[Form]:
+    """`may_be_padded` says that later calls can have more rows than these have."""
     forms = list(forms)
     # Caches first: a mask's length is then known from calls with and without a past.
     for wants_cache in (True, False):
@@ -38,7 +42,7 @@ def joined(model: Model, forms: Sequence[Form], tolerance: Tolerance) -> list[Fo
                 continue
             for filler in _fillers(bare, full, wants_cache):
                 if _completes(model, bare.calls, full, filler, tolerance):
-                    calls = [_completed(call, full.calls[0], filler) for call in bare.calls]
+                    calls = [_completed(call, full, filler) for call in bare.calls]
                     fillers = {f.argument: f for f in (*bare.fillers, *full.fillers, filler)}
                     whole = Form(
                         [*full.calls, *calls], full.count + bare.count, (*fillers.values(),)
@@ -46,7 +50,38 @@ def joined(model: Model, forms: Sequence[Form], tolerance: Tolerance) -> list[Fo
                     forms[forms.index(full)] = whole
                     forms.remove(bare)
                     break
+    forms = [_with_a_mask(model, form, tolerance, may_be_padded) for form in forms]
     return [_with_optional_masks(model, form, tolerance) for form in forms]
+
+
+def _with_a_mask(model: Model, form: Form, tolerance: Tolerance, may_be_padded: bool) -> Form:
+    """transformers drops a mask that hides nothing, so a run with no padding never shows one."""
+    first, name = form.calls[0], "attention_mask"
+    ids = next(
+        (p for p, x in first.tensors.items() if x.dim() == 2 and x.dtype is torch.int64), None
+    )
+    is_absent = name in first.signature.parameters and first.arguments.get(name) is None
+    is_decoding_rows = form.fillers and any(len(c.tensors[ids]) > 1 for c in form.calls if ids)
+    if not (ids and is_absent and (may_be_padded or is_decoding_rows)):
+        return form
+    cached = (item for filler in form.fillers for item in filler.shapes.items())
+    past = [(path, shape.index(((), 0))) for path, shape in cached if ((), 0) in shape][:1]
+    encoded: list[Any] = [((path, 1),) for path, x in first.tensors.items() if x.dim() == 3]
+    for length in encoded or [((ids, 1), *past)]:
+        filler = Filler(name, None, {name: ((((ids, 0),), 0), (length, 0))}, 1)
+        masks = (
+            filler.tensors({name: torch.int64}, c.tensors.__getitem__, c.tensors[ids].device)
+            for c in form.calls
+        )
+        calls = [
+            replace(c, kwargs=c.kwargs | mask) for c, mask in zip(form.calls, masks, strict=True)
+        ]
+        full = Form(calls, form.count, (*form.fillers, filler))
+        if name not in list(first.arguments)[: len(first.args)] and _completes(
+            model, form.calls, full, filler, tolerance
+        ):
+            return full
+    return form
 
 
 def _with_optional_masks(model: Model, form: Form, tolerance: Tolerance) -> Form:
@@ -68,7 +103,7 @@ def _completes(
     model: Model, calls: Sequence[Call], full: Form, filler: Filler, tolerance: Tolerance
 ) -> bool:
     tried = (calls[index] for index in {0, len(calls) // 2, len(calls) - 1})
-    return all(_is_alike(model, c, _completed(c, full.calls[0], filler), tolerance) for c in tried)
+    return all(_is_alike(model, c, _completed(c, full, filler), tolerance) for c in tried)
 
 
 def _fillers(bare: Form, full: Form, wants_cache: bool) -> Iterator[Filler]:
@@ -77,7 +112,7 @@ def _fillers(bare: Form, full: Form, wants_cache: bool) -> Iterator[Filler]:
     if len(differing) != 1 or bare.calls[0].autocast != full.calls[0].autocast:
         return
     name, absent = differing[0], ours.get(differing[0])
-    if tensors_in(absent) or not tensors_in(theirs.get(name)):
+    if any(x.dim() for x in tensors_in(absent)) or not tensors_in(theirs.get(name)):
         return
     if any(Fingerprint(call.arguments.get(name)) != Fingerprint(absent) for call in bare.calls):
         return
@@ -96,17 +131,20 @@ def _fillers(bare: Form, full: Form, wants_cache: bool) -> Iterator[Filler]:
 
     ranks = {path: len(full.calls[0].shapes[path]) for path in paths}
     shapes: Any = {p: tuple(size((p, axis)) for axis in range(ranks[p])) for p in paths}
-    if wants_cache and all(((), 0) in shape for shape in shapes.values()):
-        yield Filler(name, absent, shapes, 0)
+    scalars = {path: x.item() for path, x in bare.calls[0].tensors.items() if path in paths}
+    if wants_cache and all(((), 0) in shape or path in scalars for path, shape in shapes.items()):
+        yield Filler(name, absent, shapes, 0, scalars)
     elif not wants_cache and absent is None and not any(None in s for s in shapes.values()):
         yield from (Filler(name, None, shapes, value) for value in (1, 0))
 
 
-def _completed(call: Call, full: Call, filler: Filler) -> Call:
-    """In the form of `full`."""
+def _completed(call: Call, form: Form, filler: Filler) -> Call:
+    """In that form. A count that the filled argument keeps, as of its length, is 0."""
+    full, counts = form.calls[0], dict.fromkeys(form.varying_numbers(), 0)
     device = next(iter(call.tensors.values())).device
     dtypes = {path: x.dtype for path, x in full.tensors.items()}
-    given = full.leaves | call.leaves | filler.tensors(dtypes, call.tensors.__getitem__, device)
+    own = {path: x for path, x in call.leaves.items() if not is_inside(path, filler.argument)}
+    given = full.leaves | counts | own | filler.tensors(dtypes, call.tensors.__getitem__, device)
     return full.with_leaves(given[path] for path in full.leaves)
 
 

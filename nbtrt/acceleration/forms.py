@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from nbtrt.core.calls import Call
+from nbtrt.core.calls import Call, number_kind
+from nbtrt.core.formatting import without_addresses
 from nbtrt.core.structure import flatten
+from nbtrt.objects.state import Fingerprint
 from nbtrt.runtime.fillers import Filler
 
 _CALLS_KEPT = 16
-_ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
 
 
 @dataclass(eq=False)
@@ -51,6 +51,18 @@ class Form:
             groups.setdefault(tuple(filter(_is_number, call.leaves.values())), []).append(call)
         return [self.part(calls) for calls in groups.values()]
 
+    def by_object(self) -> list[Form]:
+        """Objects that print alike may still hold other values."""
+        groups: list[tuple[Fingerprint, list[Call]]] = []
+        for call in self.calls:
+            leaves = (call.leaves[path] for path in sorted(call.leaves))
+            varying = (torch.Tensor, torch.Generator)
+            own = Fingerprint([x for x in leaves if not (isinstance(x, varying) or _is_number(x))])
+            if all(own != other for other, _ in groups):
+                groups.append((own, []))
+            next(calls for other, calls in groups if other == own).append(call)
+        return [self.part(calls) for _, calls in groups]
+
     def by_shape(self) -> list[Form]:
         groups: dict[object, list[Call]] = {}
         for call in self.calls:
@@ -62,7 +74,7 @@ class Form:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) is float or (type(value) is int and 0 <= value < 2**31)
+    return number_kind(value) is not None
 
 
 def _sizes(call: Call) -> tuple[float, ...]:
@@ -79,7 +91,7 @@ def kind_of(value: Any) -> object:
         if isinstance(x, torch.Tensor)
         else type(x)
         if _is_number(x)
-        else _ADDRESS.sub("", repr(x))
+        else without_addresses(x)
         for x in leaves
     )
 

@@ -90,8 +90,12 @@ class SiteConverter:
         result = SiteResult()
         dtypes = {x.dtype for x in self._model.parameters()}
         with log_capture.collect([]):
-            forms = [form for form in forms if not self._is_small(form)]
-            forms = joined(self._model, forms, rounding_of("fp32", dtypes, tf32=False))
+            forms = [
+                each for form in forms if not self._is_small(form) for each in form.by_object()
+            ]
+            forms = joined(
+                self._model, forms, rounding_of("fp32", dtypes, tf32=False), "batch" in self._shapes
+            )
         forms.sort(key=lambda form: -form.count)
         for form in forms[:_MOST_VARIANTS]:
             try:
@@ -115,7 +119,16 @@ class SiteConverter:
             pieces = form.by_value() if form.varying_numbers() else form.by_shape() * is_about_sizes
             if not 1 < len(pieces) <= _MOST_VARIANTS:
                 raise
-        return [variant for piece in pieces for variant in self._variants(piece)]
+            each = (
+                f"value of {', '.join(sorted(form.varying_numbers()))}"
+                if form.varying_numbers()
+                else "shape"
+            )
+            notice = f"It has engines for each {each} that was seen, and takes no other: {error}"
+        found = [variant for piece in pieces for variant in self._variants(piece)]
+        first = found[0][0]
+        first.report = replace(first.report, notices=(notice, *first.report.notices))
+        return found
 
     def _convert(self, form: Form) -> CompiledModel:
         numbers, first = form.varying_numbers(), form.calls[0]

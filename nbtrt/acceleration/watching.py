@@ -66,6 +66,9 @@ class Watcher:
             self._returned(running)
             return result
 
+        # Libraries look at a method's function and object.
+        bound = (name for name in ("__func__", "__self__") if hasattr(method, name))
+        vars(watched).update({name: getattr(method, name) for name in bound})
         return watched
 
     def _returned(self, running: _Running) -> None:

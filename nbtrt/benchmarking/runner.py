@@ -14,7 +14,7 @@ import torch
 
 from nbtrt.backend.engine import Engine
 from nbtrt.benchmarking.segment_times import layer_times, segment_times
-from nbtrt.benchmarking.stopwatch import interleaved
+from nbtrt.benchmarking.stopwatch import INTERVAL_ROUNDS, interleaved
 from nbtrt.benchmarking.timings import PREVIEW_NOTE, Measurement, Series, Sweep, Timings
 from nbtrt.benchmarking.whole_run import time_run
 from nbtrt.capture.running import autocasting
@@ -34,7 +34,6 @@ from nbtrt.shapes.ranges import Point, corner
 from nbtrt.shapes.space import Shapes
 
 _SWEEP_POINTS = 5
-_MAIN_ROUNDS = 10  # the least that gives the interval any meaning
 Progress = Callable[[float, str], None]
 
 
@@ -223,7 +222,7 @@ class _Bench:
         planned = {axis: self._sweep_points(axis, start) for axis in axes}
         count = sum(map(len, planned.values()))
         self.progress(0.0, "timing one shape")
-        main = self._measure(call, seconds * (0.4 if count else 1), min_rounds=_MAIN_ROUNDS)
+        main = self._measure(call, seconds * (0.4 if count else 1), min_rounds=INTERVAL_ROUNDS)
         sweeps, done = [], 0
         for axis, points in planned.items():
             measured: dict[int, Measurement] = {}

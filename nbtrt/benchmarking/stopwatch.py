@@ -16,6 +16,7 @@ from nbtrt.core.calls import Call
 
 WARM_UP = 2
 MIN_ROUNDS, MAX_ROUNDS = 3, 2000
+INTERVAL_ROUNDS = 10  # the least that gives a confidence interval any meaning
 
 
 class Stopwatch:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nbtrt.acceleration.whole_run import Laps, timed
-from nbtrt.benchmarking.stopwatch import MAX_ROUNDS, MIN_ROUNDS
+from nbtrt.benchmarking.stopwatch import INTERVAL_ROUNDS, MAX_ROUNDS, MIN_ROUNDS
 from nbtrt.benchmarking.timings import PREVIEW_NOTE, Measurement, Series, Timings
 from nbtrt.core import log_capture
 from nbtrt.core.errors import OptionError
@@ -35,7 +35,10 @@ def time_run(
     report, rounds = acceleration.report, dict[str, list[Laps]](torch=[], **{name: []})
     deadline = time.perf_counter() + seconds
     for number in range(-1, MAX_ROUNDS):  # the first round warms up
-        if number >= MIN_ROUNDS and time.perf_counter() > deadline:
+        late = time.perf_counter() - deadline
+        if (number >= INTERVAL_ROUNDS and late > 0) or (
+            number >= MIN_ROUNDS and late > 5 * seconds
+        ):
             break
         progress(min(1 - (deadline - time.perf_counter()) / seconds, 0.95), "timing the run")
         for series in sorted(rounds, reverse=bool(number % 2)):

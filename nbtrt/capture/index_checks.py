@@ -52,6 +52,8 @@ def check_values(op: Any, args: Any) -> None:
         raise ValueError("the offsets do not rise from 0 to within the indices")
     if name == "_pack_padded_sequence" and (args[1] > args[0].shape[int(args[2])]).any():
         raise ValueError("a length is longer than the sequences")
+    if name.startswith("_scaled_dot_product") and args[1].shape[-2] != args[2].shape[-2]:
+        raise ValueError("the keys and the values differ in length")
     if "roi_" in name and not args[1].isfinite().all():
         raise ValueError("a box is not finite")
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nbtrt.core.errors import InputError, OptionError, did_you_mean
+from nbtrt.core.limits import MAX_AXIS_SIZE
 from nbtrt.core.structure import flatten, map_tensors, mappings_in
 from nbtrt.core.torch_private import is_any_autocast_on
 
@@ -187,10 +188,18 @@ class Call:
         return self.with_tensors(tensors)
 
 
+def number_kind(value: Any) -> type | None:
+    """`int` or `float`, for a number that can be an input. A size cannot be negative."""
+    if isinstance(value, float | np.floating):
+        return float
+    is_int = type(value) is int or isinstance(value, np.integer)
+    return int if is_int and 0 <= value <= MAX_AXIS_SIZE else None
+
+
 def carrier_of(number: float) -> torch.Tensor:
     """An int is carried as the size of an empty tensor, so that it has a range and guards."""
-    if isinstance(number, int):
-        return torch.empty(number, 0, dtype=torch.int32)
+    if number_kind(number) is int:
+        return torch.empty(int(number), 0, dtype=torch.int32)
     return torch.tensor(number, dtype=torch.float32)
 
 

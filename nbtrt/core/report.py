@@ -131,7 +131,7 @@ def unfused_attention_notice(layers: int, is_narrow: bool) -> str:
     )
 
 
-PART_COLUMNS = ("part", "calls", "time in torch", "engines", "ranges")
+PART_COLUMNS = ("part", "calls", "share of the time", "engines", "ranges")
 
 
 def part_cells(report: Report) -> list[tuple[str, ...]]:

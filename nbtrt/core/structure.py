@@ -23,7 +23,7 @@ from nbtrt.core.errors import OptionError
 
 _OPAQUE = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial),
-    *(enum.Enum, torch.nn.Module, torch.Tensor),
+    *(enum.Enum, torch.nn.Module, torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool),
 )
 _ABSENT = object()
 _VALUES = (type(None), numbers.Number, str, bytes, torch.dtype, torch.device)  # with no identity

@@ -66,6 +66,8 @@ def encode(value: Any) -> Any:
         return {"class": [value.__module__, value.__qualname__]}
     if isinstance(value, torch_private.OpOverload):
         return {"op": str(value)}
+    if isinstance(value, torch.Tensor) and not value.dim():
+        return {"scalar": encode([value.item(), value.dtype])}
     if isinstance(value, torch.Generator):  # its position is nothing to the guard
         return {"generator": None}
     kind: Any = type(value)
@@ -180,6 +182,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "torch": _torch_constant,
     "layout": _layout,
     "object": _object,
+    "scalar": lambda parts: torch.tensor(decode(parts[0]), dtype=decode(parts[1])),
     "generator": lambda _: torch.Generator(),
     "enum": _enum,
     "class": _class,

@@ -19,8 +19,17 @@ import torch
 from torch import nn
 
 from nbtrt.core import interrupts, torch_private
+from nbtrt.core.user_code import globals_used, is_users_file
 from nbtrt.objects import holders, views
-from nbtrt.objects.holders import ATOMS, Globals, built_in_base, holders_of, is_transparent
+from nbtrt.objects.holders import (
+    ATOMS,
+    Overlay,
+    built_in_base,
+    globals_reached,
+    holders_of,
+    is_transparent,
+    is_with_globals,
+)
 from nbtrt.objects.walk import MOST_ITEMS, Visit, beyond, inside
 
 
@@ -54,11 +63,15 @@ class _Copier:
         self._visits = list(inside(root, exits))
         held = [root, *(value for visit in self._visits for _, value in visit.children())]
         self._modules = {id(x) for x in held if issubclass(type(x), nn.Module)}
+        # A function that names one of these as a global is given the copy.
+        self._named = self._modules | {
+            id(x) for root in filter(is_with_globals, held) for x in vars(root).values()
+        }
         # A class's methods still see the original of whatever they name, so that is not copied:
         # the model would write into one object and read from the other.
         # A hook's handle leads to its module's table of hooks, which the copy must still own.
         tables = (t for x in held if id(x) in self._modules for t in torch_private.own_tables(x))
-        named = (visit.holder for visit in beyond(exits, {*self._modules, *map(id, tables)}))
+        named = (visit.holder for visit in beyond(exits, {*self._named, *map(id, tables)}))
         self._shared = {id(holder.owner) for holder in named if not holder.leads_outside}
         self._views: dict[int, Any] = {}
         self._copy_views([x for x in held if _is_array(x) and not self._is_shared(x)])
@@ -171,12 +184,20 @@ class _Copier:
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         names = function.__globals__
-        used = next((h.read() for h in holders_of(function) if isinstance(h, Globals)), {})
-        if self._names_a_module(function, set()):
-            is_ours = (self._is_module_or_function(value) for value in used.values())
-            names = {name: names[name] for name in ("__builtins__", "__name__") if name in names}
-            pairs = zip(used.items(), is_ours, strict=True)
-            names |= {name: self._copy(x) if ours else x for (name, x), ours in pairs}
+        if any(id(value) in self._named for value in globals_reached(function).values()):
+            under = getattr(names, "under", names)
+            used = {
+                name: names.get(name, under.get(name)) for name in globals_used(function.__code__)
+            }
+            copies = {
+                name: self._copy(value)
+                for name, value in used.items()
+                if id(value) in self._named
+                or type(value) in (types.FunctionType, functools.partial)
+            }
+            names = (
+                Overlay(names, copies) if is_users_file(function.__code__.co_filename) else names
+            )
         elif id(function) in self._shared:
             return function
         cells = tuple(map(self._copy, function.__closure__ or ()))
@@ -186,23 +207,6 @@ class _Copier:
         made.__kwdefaults__ = self._copy(function.__kwdefaults__)
         made.__qualname__, made.__annotations__ = function.__qualname__, function.__annotations__
         return self._to_fill(function, made)
-
-    def _is_module_or_function(self, value: Any) -> bool:
-        return id(value) in self._modules or type(value) is types.FunctionType
-
-    def _names_a_module(self, function: types.FunctionType, seen: set[int]) -> bool:
-        """Whether it reaches a part of the model by a global name, itself or through helpers."""
-        seen.add(id(function))
-        used = next((h.read() for h in holders_of(function) if isinstance(h, Globals)), {})
-        return any(
-            id(x) in self._modules
-            or (
-                type(x) is types.FunctionType
-                and id(x) not in seen
-                and self._names_a_module(x, seen)
-            )
-            for x in used.values()
-        )
 
     def _rebound(self, value: Any, kind: type, inside: dict[str, Any]) -> Any:
         """A method or a weak reference, for the copy of its object."""

@@ -33,6 +33,7 @@ _PLAIN_STANDARD = ("builtins", "collections", "types", "functools", "argparse")
 _NOT_MODEL_STATE = (data.Dataset, data.DataLoader, data.Sampler, enum.Enum)
 _SHARED_PACKAGES = ("nbtrt.", "torch._", "torch.fx.", "torch.jit.", "torch.distributed.", "sympy.")
 _IMMUTABLE_TYPE = 1 << 8  # CPython's flag, which no class written in Python has
+_FUNCTION_PARTS = (types.FunctionType, types.CellType, functools.partial)
 _LARGEST_ARRAY = 2**28  # bytes; a larger one is taken for a data set
 
 
@@ -170,6 +171,18 @@ class Globals(Holder):
         for name in self.read().keys() - contents.keys():
             del self.owner[name]
         self.owner.update(contents)
+
+
+class Overlay(dict[str, Any]):
+    """A copied function's globals: the copies of some, over the live namespace for the rest."""
+
+    def __init__(self, under: dict[str, Any], copies: dict[str, Any]) -> None:
+        super().__init__(under if isinstance(under, Overlay) else {}, **copies)
+        self.under: dict[str, Any] = getattr(under, "under", under)
+        self.update({n: under[n] for n in ("__builtins__", "__name__") if n in under})
+
+    def __missing__(self, name: str) -> Any:
+        return self.under[name]
 
 
 class Data(Holder):
@@ -321,6 +334,9 @@ def _function_holders(function: types.FunctionType) -> list[Holder]:
     found = [Holder(function, inside), Attributes(function, vars(function))]
     if user_code.is_users_file(code.co_filename):
         used = Globals(function.__globals__, user_code.globals_used(code))
+        if isinstance(names := function.__globals__, Overlay):
+            found.append(Globals(names, user_code.globals_used(code)))
+            used = Globals(names.under, [n for n in user_code.globals_used(code) if n not in names])
         modules = (x for x in used.read().values() if type(x) is types.ModuleType)
         own = (module for module in modules if user_code.is_users_module(module.__name__))
         found += [
@@ -328,6 +344,26 @@ def _function_holders(function: types.FunctionType) -> list[Holder]:
             *(Globals(vars(module), sorted(user_code.names_in(code))) for module in own),
         ]
     return found
+
+
+def globals_reached(function: Any) -> Contents:
+    """Those that it names, or that the helpers and decorated functions behind it do."""
+    found: Contents = {}
+    waiting, seen = [function], set()
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        for holder in holders_of(value):
+            contents = holder.read()
+            found |= contents if isinstance(holder, Globals) else {}
+            waiting += (x for x in contents.values() if type(x) in _FUNCTION_PARTS)
+    return found
+
+
+def is_with_globals(value: Any) -> bool:
+    """Whether it is what `search.named_globals` makes of a function."""
+    return type(value) is types.SimpleNamespace and "" in vars(value)
 
 
 def _fixed_contents(value: Any, kind: type) -> Contents:

@@ -8,30 +8,24 @@ from typing import Any
 
 from torch import nn
 
-from nbtrt.objects.holders import Globals, holders_of
+from nbtrt.objects.holders import globals_reached, is_with_globals
 from nbtrt.objects.walk import walk
 
 
 def named_globals(subject: Any) -> Any:
-    """A function beside the modules that it and its helpers name as globals; all else as it is."""
-    function = subject.func if isinstance(subject, functools.partial) else subject
-    if type(function) is not types.FunctionType:
+    """A function beside the globals, named by it or its helpers, that hold modules.
+
+    Copied as one, it comes to name the copies. Anything else is returned as it is.
+    """
+    if not isinstance(subject, types.FunctionType | functools.partial):
         return subject
-    found: dict[str, Any] = {}
-    waiting, seen = [function], {id(function)}
-    while waiting:
-        for holder in holders_of(waiting.pop()):
-            for name, value in holder.read().items() if isinstance(holder, Globals) else ():
-                if issubclass(type(value), nn.Module):
-                    found[name] = value
-                elif type(value) is types.FunctionType and id(value) not in seen:
-                    seen.add(id(value))
-                    waiting.append(value)
-    return types.SimpleNamespace(**found, **{"": subject})  # copied as one, it names the copies
+    used = globals_reached(subject).items()
+    found = {name: x for name, x in used if type(x) is not types.FunctionType and modules_in(x)}
+    return types.SimpleNamespace(**found, **{"": subject})
 
 
 def without_globals(root: Any) -> Any:
-    return vars(root).get("", root) if type(root) is types.SimpleNamespace else root
+    return vars(root)[""] if is_with_globals(root) else root
 
 
 def modules_in(root: Any, outermost: bool = False) -> dict[str, nn.Module]:

@@ -30,7 +30,8 @@ class CallableModule(nn.Module):
         if owner is not None:
             torch_private.share_members(self, owner)
         else:
-            for path, module in modules_in(named_globals(function), outermost=True).items():
+            vars(self)["reached"] = named_globals(function)
+            for path, module in modules_in(self.reached, outermost=True).items():
                 name = "".join(c if c.isalnum() else "_" for c in path).strip("_")
                 while not name or hasattr(self, name):
                     name += "_"

@@ -30,7 +30,16 @@ _EXPECTED_SHARE = 0.9  # of FLOPs, at the precision asked for
 def space_for(source: ModelSource, shapes: Any) -> ShapeSpace:
     """Where `shapes` is silent about an input, the example calls decide."""
     learnt = learn([call.shapes for call in source.calls])
-    profiles = [with_axes_set(learnt, p) for p in source.profiles_from(shapes) or [{}]]
+    given = source.profiles_from(shapes) or [{}]
+    # An axis that is asked for by its usual name gets that name.
+    for owner, spec in learn([call.shapes for call in source.calls], in_full=True).items():
+        learnt[owner] = tuple(
+            replace(axis, name=usual.name)
+            if not axis.name and any(usual.name in p for p in given) and usual.name not in learnt
+            else axis
+            for axis, usual in zip(learnt[owner], spec, strict=True)
+        )
+    profiles = [with_axes_set(learnt, profile) for profile in given]
     return resolve(profiles, source.calls[0].shapes)
 
 

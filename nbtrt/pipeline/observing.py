@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -20,13 +19,13 @@ from nbtrt.capture.snapshot import scratch_copy, with_own_objects
 from nbtrt.core import torch_private
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.errors import NbtrtError
+from nbtrt.core.formatting import without_addresses
 from nbtrt.core.structure import flatten
 from nbtrt.ir.flops import flops
 from nbtrt.ir.graph import OpOrigin, walk
 from nbtrt.objects.views import is_dense
 from nbtrt.precision.census import precision_of
 
-_ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
 _NOT_COMPUTING = ("detach", "alias", "lift_fresh", "dropout", "sym_", "is_", "_assert", "profiler")
 
 
@@ -114,7 +113,7 @@ def copy_of_call(method: Callable[..., Any], args: Any, kwargs: Any) -> Call | N
 def _form_of(call: Call) -> object:
     """What calls must have in common to share a trace."""
     kinds = (
-        (x.dtype, x.dim()) if isinstance(x, torch.Tensor) else _ADDRESS.sub("", repr(x))
+        (x.dtype, x.dim()) if isinstance(x, torch.Tensor) else without_addresses(x)
         for x in call.leaves.values()
     )
     return flatten((call.args, call.kwargs))[1], call.autocast, *kinds

@@ -14,7 +14,8 @@ from torch import nn
 from nbtrt.capture.snapshot import set_for_inference, with_own_objects
 from nbtrt.core import torch_private
 from nbtrt.core.calls import Call, signature_of
-from nbtrt.core.errors import FileError, InputError, NbtrtError
+from nbtrt.core.errors import FileError, InputError, NbtrtError, SizeError
+from nbtrt.core.formatting import without_addresses
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import MissRow
 from nbtrt.core.structure import tensors_in
@@ -71,8 +72,8 @@ class Acceleration:
         return replace(self.report, misses=tuple(rows))
 
     def note_miss(self, site: Site, miss: InputError, call: Call) -> None:
-        if any(map(site.holds, self.sites)):  # the parts inside it take the call, or miss it
-            return
+        if not isinstance(miss, SizeError) and any(map(site.holds, self.sites)):
+            return  # a form that did not convert whole: the parts inside take it, or miss it
         if self.on_miss == "raise":
             raise InputError(
                 f"{site} has no engine for this call. {miss.problem}",
@@ -93,11 +94,18 @@ class Acceleration:
         """The first few and the latest, as a loop's sizes start small and grow."""
         kept = self.missed_calls.setdefault(site, [])
         try:
-            if self.origin is not None and all(call.shapes != other.shapes for other in kept):
+            if self.origin is not None and _outline(call) not in map(_outline, kept):
                 kept[_MISSES_KEPT - 1 :] = []
                 kept.append(with_own_objects(call.copy()))
         except NbtrtError:  # the call is torch's to refuse
             pass
+
+
+def _outline(call: Call) -> str:
+    leaves = call.leaves.items()
+    return without_addresses(
+        {path: (x.dtype, x.shape) if torch.is_tensor(x) else x for path, x in leaves}
+    )
 
 
 def inference_copy(subject: Any) -> Any:
@@ -120,6 +128,11 @@ class AcceleratedPart(Part):
         self.around: Callable[..., Any] | None = None  # takes over each call, to time or check it
         super().__init__(module, site.method, acceleration.sites[site], self._on_miss)
         torch_private.around_apply(module, _Follower(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__func__", "__self__", "__code__", "__qualname__"):  # libraries look at these
+            return getattr(self.own, name)
+        raise AttributeError(name)
 
     def _on_miss(self, miss: InputError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.acceleration.note_miss(self.site, miss, Call.of(self.__signature__, args, kwargs))

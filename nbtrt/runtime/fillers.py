@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from nbtrt.core.structure import holds_tensor
 from nbtrt.objects.state import Fingerprint
 from nbtrt.shapes.learning import Sum
 
@@ -20,9 +19,10 @@ class Filler:
     """Tensors that the model has been seen to treat exactly as it treats their absence."""
 
     argument: str
-    absent: Any  # what such a call passes: None, or an object with no tensor in it
+    absent: Any  # what such a call passes: None, or an object with no tensor in it but scalars
     shapes: dict[str, tuple[Sum, ...]]  # of each tensor, from the sizes of the call's others
     value: int  # of every element
+    scalars: dict[str, Any] = field(default_factory=dict)  # the values of those in `absent`
 
     @functools.cached_property
     def _print(self) -> Fingerprint:
@@ -31,8 +31,7 @@ class Filler:
     def applies_to(self, value: Any) -> bool:
         if self.absent is None:
             return value is None or value is inspect.Parameter.empty
-        is_empty = type(value) is type(self.absent) and not holds_tensor(value)
-        return is_empty and Fingerprint(value) == self._print
+        return type(value) is type(self.absent) and Fingerprint(value) == self._print
 
     def tensors(
         self, dtypes: Mapping[str, torch.dtype], other: Callable[[str], torch.Tensor], device: Any
@@ -41,6 +40,11 @@ class Filler:
             return sum(other(path).shape[axis] for path, axis in terms[0]) + terms[1]
 
         return {
-            path: torch.full(tuple(map(size, shape)), self.value, dtype=dtypes[path], device=device)
+            path: torch.full(
+                tuple(map(size, shape)),
+                self.scalars.get(path, self.value),
+                dtype=dtypes[path],
+                device=device,
+            )
             for path, shape in self.shapes.items()
         }

@@ -17,9 +17,9 @@ from nbtrt.core.calls import (
     carrier_of,
     current_autocast,
     dtype_name,
+    number_kind,
 )
 from nbtrt.core.errors import GuardError, InputError, SizeError
-from nbtrt.core.limits import MAX_AXIS_SIZE
 from nbtrt.core.structure import LEAF, TreeSpec, flatten, same_value
 from nbtrt.objects.holders import holders_of
 from nbtrt.objects.state import Fingerprint
@@ -154,7 +154,7 @@ class InputGuard:
 
     def _carrier(self, path: str, value: Any) -> torch.Tensor:
         kind = float if self.dtypes[path].is_floating_point else int
-        if type(value) is not kind or (kind is int and not 0 <= value <= MAX_AXIS_SIZE):
+        if number_kind(value) is not kind:
             wanted = "a float" if kind is float else "an int, 0 or more"
             raise InputError(f"{path} is {_shown(value)}, but it was converted for {wanted}.")
         return carrier_of(value)
@@ -179,7 +179,11 @@ class InputGuard:
         for filler in self.fillers:
             name = filler.argument
             if (with_objects or filler.absent is None) and filler.applies_to(values[name]):
-                made = self.frozen | filler.tensors(self.dtypes, other, self.devices[-1])
+                made = (
+                    self.frozen
+                    | dict.fromkeys(self.numbers, 0)
+                    | filler.tensors(self.dtypes, other, self.devices[-1])
+                )
                 absent[name] = filler.absent if filler.absent is None else values[name]
                 values[name] = self.layouts[name].build(map(made.get, self._paths_in[name]))
         return values, absent

@@ -55,27 +55,30 @@ def learn(calls: Sequence[Shapes], in_full: bool = False) -> dict[str, Spec]:
     of others, and names all that a user may want to widen.
     """
     histories = histories_of(calls)
-    groups: dict[History, list[Place]] = {}
+    # In a few calls, two kinds of axis may be equal by chance. A trace ties them if it must.
+    kinds = {place: _kind(place, calls[0]) if in_full else "" for place in histories}
+    groups: dict[tuple[History, str], list[Place]] = {}
     for place, history in histories.items():
-        groups.setdefault(history, []).append(place)
-    sums: dict[History, Sum] = {}
+        groups.setdefault((history, kinds[place]), []).append(place)
+    varying = [places for (history, _), places in groups.items() if varies(history)]
+    sums: dict[Place, Sum] = {}
     free: dict[Place, History] = {}
-    for history in sorted(filter(varies, groups), key=sum):
-        if in_full and (found := sum_for(history, free)):
-            sums[history] = found
+    for places in sorted(varying, key=lambda places: sum(histories[places[0]])):
+        alike = {p: history for p, history in free.items() if kinds[p] == kinds[places[0]]}
+        if in_full and (found := sum_for(histories[places[0]], alike)):
+            sums |= dict.fromkeys(places, found)
         else:
-            free[groups[history][0]] = history
+            free[places[0]] = histories[places[0]]
     names: dict[Place, str] = {}
-    for history, places in groups.items():
-        if history in free.values() and (in_full or len(places) > 1):
-            names |= dict.fromkeys(places, _unused(_role(places, calls[0], history), names))
+    for places in (p for p in varying if p[0] in free and (in_full or len(p) > 1)):
+        names |= dict.fromkeys(places, _unused(_role(places, calls[0], free[places[0]]), names))
     if in_full and histories:
         names |= _names_of_fixed_axes(histories, calls[0], names)
 
     def entry(place: Place) -> AxisSpec:
         sizes = histories[place]
-        if sizes in sums:
-            terms, number = sums[sizes]
+        if place in sums:
+            terms, number = sums[place]
             return AxisSpec(
                 terms=(*sorted(map(names.__getitem__, terms)), *[number] * bool(number))
             )
@@ -88,6 +91,14 @@ def learn(calls: Sequence[Shapes], in_full: bool = False) -> dict[str, Spec]:
     }
 
 
+def _kind(place: Place, shapes: Shapes) -> str:
+    shape = tuple(shapes[place[0]])
+    if place[1] == 0 and shape[1:] not in ((), (0,)):
+        return "batch"
+    is_width = len(shape) == 4 and place[1] == 3 and not place[0].endswith("mask")
+    return "width" if is_width else "length"
+
+
 def _role(places: Sequence[Place], shapes: Shapes, history: History) -> str:
     """The usual word for such an axis."""
     owner, index = places[0]
@@ -98,7 +109,9 @@ def _role(places: Sequence[Place], shapes: Shapes, history: History) -> str:
         return "batch"
     # A cache starts empty, or is many tensors that are alike in their last axis but one.
     if min(history) == 0 or (
-        len(places) > 1 and {(len(shapes[o]), i) for o, i in places} == {(4, 2)} and "." in owner
+        len(places) > 1
+        and {(len(shapes[o]), i) for o, i in places if i} == {(4, 2)}
+        and "." in owner
     ):
         return "past"
     if rank <= 3:

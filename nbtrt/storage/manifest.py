@@ -50,7 +50,7 @@ def describe(converted: CompiledModel, writer: Writer) -> dict[str, Any]:
         "axes": {name: encode(list(axes)) for name, axes in guard.space.axes.items()},
         "numbers": sorted(guard.numbers),
         "fillers": [
-            encode([filler.argument, filler.absent, filler.shapes, filler.value])
+            encode([filler.argument, filler.absent, filler.shapes, filler.value, filler.scalars])
             for filler in guard.fillers
         ],
         "names_read": [

@@ -47,15 +47,17 @@ def key_order(model: Model, call: Call, expected: Outcome, tolerance: Tolerance)
 
 def identity(model: Model, call: Call, tolerance: Tolerance) -> Iterator[str]:
     """The obstacle, if one tensor passed twice gives another result than two equal ones."""
-    alike = defaultdict(list)
+    alike, is_few = defaultdict(list), len(call.tensors) <= _MOST_PAIRED
     for name, tensor in call.tensors.items():
-        alike[tensor.dtype, tensor.dim()].append(name)
+        alike[tensor.dtype, tensor.dim() if is_few else tensor.shape].append(name)
     for names in (names for names in alike.values() if len(names) > 1):
+        # As in self-attention, where the example may have been of cross-attention.
+        even = samples.resized(call, call.shapes | dict.fromkeys(names, call.shapes[names[0]]))
         pairs = itertools.combinations(names, 2) if 2 < len(names) <= _MOST_PAIRED else ()
         for group in (*pairs, names):
-            shared = samples.varied(call).tensors[group[0]]
+            shared = samples.varied(even).tensors[group[0]]
             same = call.derived(
-                shared if n in group else x.clone() for n, x in call.tensors.items()
+                shared if n in group else x.clone() for n, x in even.tensors.items()
             )
             apart = _outcome(model, same.copy())
             # With writes into an input it matters too, but each call checks for that.

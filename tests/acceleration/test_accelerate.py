@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import nbtrt
 from nbtrt.objects.state import Fingerprint
-from tests.helpers import Router, Sandwich, assert_close_results, assert_same
+from tests.helpers import Pair, Router, Sandwich, assert_close_results, assert_same
 
 
 class Denoiser(nn.Module):
@@ -167,3 +167,38 @@ def test_the_magic_above_a_method(shell):
     shell.run("%%trtconvert --axis batch 1:4 --on-miss raise\ncoder.decode(torch.ones(2, 2, 3, 3))")
     x = randn(4, 2, 3, 3)
     assert_same(shell.names["coder_trt"].decode, coder.decode, x, rtol=1e-2, atol=1e-2)
+
+
+MODELS, SCALE = [Sandwich()], 2
+
+
+@torch.no_grad()
+def served(count):
+    return MODELS[0](torch.ones(count, 4)) * SCALE
+
+
+def test_a_decorated_function_with_its_models_in_a_global(monkeypatch):
+    fast = nbtrt.accelerate(served, lambda f: [f(1), f(5)], on_miss="raise", tf32=False)
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    assert_same(fast, served, 3)
+    assert "forward" not in vars(MODELS[0])
+    with pytest.raises(nbtrt.NbtrtError, match="no engine"):
+        fast(6)
+
+
+def test_a_batch_and_a_length_are_not_related_by_chance():
+    model = Sandwich()
+    calls = randn(1, 2, 4), randn(4, 5, 4)
+    fast = nbtrt.accelerate(model, lambda m: list(map(m, calls)), on_miss="raise", tf32=False)
+    assert_same(fast, model, randn(2, 5, 4))
+
+
+def test_option_objects_that_print_alike_are_told_apart():
+    class Options:
+        def __init__(self, scale):
+            self.scale = scale
+
+    layer, x = Sandwich(), randn(2, 4)
+    model = Pair(lambda x, y: layer(x) * y.scale)
+    fast = nbtrt.accelerate(model, lambda m: [m(x, Options(n)) for n in (1, 2)], on_miss="raise")
+    assert_same(fast, model, x, Options(2), rtol=1e-2, atol=1e-2)

@@ -161,3 +161,20 @@ def test_a_missing_mask_is_not_filled_in_if_the_model_makes_its_own():
     fast = nbtrt.accelerate(model, lambda m: [m(ids), m(ids, torch.ones_like(ids))], tf32=False)
     ids[:, -2:] = 0
     assert_close_results(fast(ids), model(ids))
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+def test_a_run_of_one_prompt_serves_padded_batches_once_widened(family, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
+    config = getattr(transformers, f"{family}Config")(**sizes, **heads, **TOKENS)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    shapes = {"batch": "1:4", "seq": "1:9", "past": "0:30"}
+    fast = nbtrt.accelerate(
+        model, lambda m: write(m, 1, 4, 4), shapes=shapes, on_miss="raise", tf32=False
+    )
+    assert nbtrt.analyze(fast).engine_count == 1
+    nbtrt.save(fast, tmp_path / "saved")
+    fast = nbtrt.load(tmp_path / "saved", module=model)
+    for sizes, options in (((3, 7, 9), {}), ((1, 5, 4), {"num_beams": 3})):
+        assert torch.equal(write(fast, *sizes, **options), write(model, *sizes, **options))

@@ -133,3 +133,29 @@ def test_torch_is_patched_only_for_the_length_of_a_trace():
     with private.traced_with({op: print}, print):
         assert print in op.py_kernels.values()
     assert op.py_kernels == before
+
+
+def test_writes_and_versions():
+    x, mean = torch.zeros(2, 1), torch.zeros(1)
+    assert private.written_arguments(aten.add.out, (x, x), {"out": mean}) == [mean]
+    norm = (x, None, None, mean, mean, True, 0.1, 0.1)
+    assert private.written_arguments(aten.native_batch_norm.default, norm, {}) == [mean, mean]
+    private.set_version(x.add_(1), 0)
+    private.alias_of(x).add_(1)
+    assert (private.versions_of([x]), x[0].item()) == ([0], 2)
+    private.report_data_writes(x)
+    x.data.add_(1)
+    assert private.version_of(x) == 1 and type(x + 1) is torch.Tensor
+
+
+def test_a_move_of_a_parent_passes_through_the_hook():
+    model, heard = Sandwich(), []
+    private.around_apply(model.first, lambda apply: heard.append(apply()))
+    assert model.double().first.weight.dtype is torch.float64 and len(heard) == 1
+
+
+def test_gradient_modes():
+    with torch.no_grad():
+        assert not private.is_differentiating()
+        with torch.autograd.forward_ad.dual_level():
+            assert private.is_differentiating()
