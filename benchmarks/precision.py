@@ -1,4 +1,4 @@
-"""What each precision does to pretrained ResNet-18: python -m benchmarks.precision"""
+"""What each float precision does to pretrained ResNet-18: python -m benchmarks.precision"""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def main() -> None:
     calibration, held_out = crops(64, seed=0), crops(256, seed=1)
     expected = torch.cat([model(x) for x in held_out.split(16)])
     variants = {"tf32, emulated in torch": with_tf32(model)}
-    for precision in ("fp32", "fp16", "bf16", "int8"):
+    for precision in ("fp32", "fp16", "bf16"):
         options = {"precision": precision, "calibration": calibration.split(16), "tf32": False}
         fast = nbtrt.convert(model, calibration[:16], cache=False, **options)  # type: ignore[arg-type]
         variants[

@@ -13,22 +13,25 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from nbtrt.acceleration.accelerator import Accelerator
-from nbtrt.backend.build_context import Progress
 from nbtrt.capture.snapshot import nesting_encoders, snapshot
 from nbtrt.core import interrupts, log_capture
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.errors import OptionError
+from nbtrt.core.progress import Progress, shown
 from nbtrt.core.report import Report
-from nbtrt.core.settings import Settings, settings_from
+from nbtrt.core.settings import Settings, choice, settings_from
 from nbtrt.core.torch_private import unwrapped
+from nbtrt.ir.quantised import FORMATS
 from nbtrt.ir.selection import as_names
 from nbtrt.module import TRTModule
 from nbtrt.pipeline import callables
+from nbtrt.pipeline.calibration_data import read_calibration
 from nbtrt.pipeline.conversion import run_conversion
-from nbtrt.pipeline.examples import calibration_calls, private_call, same_form
+from nbtrt.pipeline.examples import private_call, same_form
 from nbtrt.pipeline.module_source import NOTHING_CONVERTED, ModuleSource
 from nbtrt.pipeline.onnx_file.source import open_onnx
 from nbtrt.pipeline.source import ModelSource
+from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.accelerated import Acceleration, acceleration_of
 from nbtrt.shapes.recording import Recording, latest_recording
 from nbtrt.shapes.spec import parse_profiles
@@ -109,7 +112,9 @@ def accelerate(
     and shares its weights. A call that no engine takes runs in torch, or with `on_miss="raise"`
     raises. The options are those of `convert`.
     """
-    return accelerator_for(subject, run, {"on_miss": on_miss, **options}).accelerate()
+    accelerator = accelerator_for(subject, run, {"on_miss": on_miss, **options})
+    with shown(None, _calibrates(options)) as progress:
+        return accelerator.accelerate(progress)
 
 
 def accelerator_for(subject: Any, run: Any, options: dict[str, Any]) -> Accelerator:
@@ -117,8 +122,7 @@ def accelerator_for(subject: Any, run: Any, options: dict[str, Any]) -> Accelera
     on_miss, profiles = options.pop("on_miss", "torch"), parse_profiles(options.pop("shapes", None))
     if on_miss not in ("torch", "raise"):
         raise OptionError(f'on_miss must be "torch" or "raise"; got {on_miss!r:.60}.')
-    if options.pop("calibration", None) is not None:
-        raise OptionError("accelerate calibrates on the calls of the run. Put the data there.")
+    calibration = options.pop("calibration", None)
     if len(profiles) > 1:
         raise OptionError("accelerate chooses the profiles. Give one range for each axis or input.")
     if not callable(run) or isinstance(run, nn.Module):
@@ -128,7 +132,8 @@ def accelerator_for(subject: Any, run: Any, options: dict[str, Any]) -> Accelera
         )
     if isinstance(subject, TRTModule) or acceleration_of(subject):
         raise OptionError("This is converted already. Pass the original.")
-    return Accelerator(subject, run, settings_from(options), next(iter(profiles), {}), on_miss)
+    shapes = next(iter(profiles), {})
+    return Accelerator(subject, run, settings_from(options), shapes, on_miss, calibration)
 
 
 def analyze_calls(
@@ -137,8 +142,9 @@ def analyze_calls(
     options: dict[str, Any],
     progress: Progress | None = None,
 ) -> Report:
-    source, shapes, settings = prepare(module, calls, options)
-    return run_conversion(source, shapes, settings, progress, report_only=True).report
+    with shown(progress, _calibrates(options)) as progress:
+        source, shapes, settings = prepare(module, calls, options, progress)
+        return run_conversion(source, shapes, settings, progress, report_only=True).report
 
 
 def convert_calls(
@@ -148,11 +154,19 @@ def convert_calls(
     progress: Progress | None = None,
 ) -> TRTModule:
     """`convert` for several example calls, from which the ranges are learnt."""
-    return TRTModule(run_conversion(*prepare(module, calls, options), progress))
+    with shown(progress, _calibrates(options)) as progress:
+        return TRTModule(run_conversion(*prepare(module, calls, options, progress), progress))
+
+
+def _calibrates(options: Mapping[str, Any]) -> bool:
+    return choice("precision", options.get("precision", "fp32")) in FORMATS
 
 
 def prepare(
-    module: Model, calls: Sequence[tuple[Any, Any]], options: dict[str, Any]
+    module: Model,
+    calls: Sequence[tuple[Any, Any]],
+    options: dict[str, Any],
+    progress: Progress | None = None,
 ) -> tuple[ModelSource, Any, Settings]:
     options = dict(options)
     shapes, calibration = options.pop("shapes", None), options.pop("calibration", None)
@@ -177,7 +191,10 @@ def prepare(
             )
         source.seen = shapes if isinstance(shapes, Recording) else latest_recording(module)
         if calibration is not None:
-            source.calibration = calibration_calls(source.calls[0], calibration)
+            sets_scales = recipe_for(settings.precision).is_quantised
+            source.calibration = read_calibration(
+                source.example, calibration, sets_scales, progress
+            )
     return source, shapes, settings
 
 

@@ -13,16 +13,17 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from nbtrt.backend.build_context import Progress
 from nbtrt.backend.engine import Engine
 from nbtrt.core.errors import ExecutionError, MachineError, OptionError, first_line
 from nbtrt.core.formatting import percent
+from nbtrt.core.progress import Progress, shown
 from nbtrt.core.report import Report, engines_text, precision_text
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings, settings_from
+from nbtrt.pipeline.calibration_data import read_calibration
 from nbtrt.pipeline.conversion import check_shapes, run_conversion
-from nbtrt.pipeline.examples import calibration_calls
 from nbtrt.pipeline.source import ModelSource
+from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.attributes import Attributes
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.dispatcher import Dispatcher
@@ -246,7 +247,11 @@ def rebuild(
         and shapes[0].keys() <= converted.guard.space.profiles[0].keys() - built[0].keys()
     ):
         shapes = [with_axes_set(profile, shapes[0]) for profile in built]
-    if (data := options.pop("calibration", None)) is not None:
-        source = replace(source, calibration=calibration_calls(source.calls[0], data))
+    data = options.pop("calibration", None)
     settings = settings_from({"resize_example": True, **options}, converted.settings)
-    return TRTModule(run_conversion(source, shapes, source.with_names(settings), progress))
+    is_quantised = recipe_for(settings.precision).is_quantised
+    with shown(progress, is_quantised) as progress:
+        if data is not None:
+            calls = read_calibration(source.example, data, is_quantised, progress)
+            source = replace(source, calibration=calls)
+        return TRTModule(run_conversion(source, shapes, source.with_names(settings), progress))

@@ -37,7 +37,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "keep_network": ((False,), "Read the graph from .engines[0].onnx."),
     "int8_calib_algorithm": (
         (None, "MINMAX_CALIBRATION"),
-        "Scales come from min-max calibration; leave it out.",
+        "Scales are chosen by least error; leave it out.",
     ),
     "int8_calib_batch_size": ((1,), "Batch the items of int8_calib_dataset yourself."),
     "onnx_opset": ((None, 20), "The opset is 20; leave it out."),
@@ -156,7 +156,6 @@ def torch2trt(
         notices += ["INT8 is calibrated on the inputs alone; pass int8_calib_dataset."] * (
             data is items
         )
-        notices += ["With int8_mode, the layers that are not quantised run in float32."] * fp16_mode
     elif int8_calib_dataset is not None:
         notices.append("int8_calib_dataset has no effect without int8_mode=True.")
     source, _, settings = api.prepare(module, [(item, None) for item in distinct.values()], options)

@@ -35,12 +35,21 @@ with nbtrt.record(model) as seen, torch.no_grad():
     for batch in (1, 2, 2, 3, 4, 4, 4, 4, 4, 6, 6, 10):
         model(torch.randn(batch, 3, 224, 224))"""
 CONVERT = "%%trtconvert --shape x batch=1:4:8,3,224,224\nmodel(torch.randn(4, 3, 224, 224))"
+QUANTISE = """\
+%%trtconvert --precision int8 --calibration $batches
+resnet(batches[0])"""
+PHOTOGRAPHS = f"""\
+import sys; sys.path.append({str(Path(__file__).resolve().parents[1])!r})
+from tests.photographs import crops
+resnet, batches = timm.create_model("resnet18", True).eval(), crops(32, seed=0).split(8)"""
 
 
 def shoot(folder: Path, theme: str) -> None:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        notebook(Path(scratch), [SETUP, CONVERT], f"JupyterLab {theme.title()}") as lab,
+        notebook(
+            Path(scratch), [SETUP, CONVERT, PHOTOGRAPHS, QUANTISE], f"JupyterLab {theme.title()}"
+        ) as lab,
     ):
         lab.run(0)
         output = lab.run(1)
@@ -48,10 +57,10 @@ def shoot(folder: Path, theme: str) -> None:
         def tab(name: str) -> None:
             output.locator(".lm-TabBar-tab", has_text=name).click()
 
-        def save(name: str) -> None:
+        def save(name: str, cell: int = 1) -> None:
             lab.page.mouse.move(0, 0)
             lab.page.wait_for_timeout(700)
-            lab.cell(1).screenshot(path=folder / f"{name}-{theme}.png")
+            lab.cell(cell).screenshot(path=folder / f"{name}-{theme}.png")
 
         expect(output).to_contain_text("Segments")
         save("coverage")
@@ -70,6 +79,11 @@ def shoot(folder: Path, theme: str) -> None:
         output.locator(".nbtrt-opt input").nth(1).fill("4")
         expect(output.locator(".nbtrt-faulty")).to_be_visible()
         save("shapes")
+        lab.run(2)
+        output = lab.run(3)
+        tab("Accuracy")
+        expect(output.locator("img.nbtrt-plot")).to_be_visible()
+        save("ranking", 3)
 
 
 if __name__ == "__main__":

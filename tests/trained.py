@@ -14,6 +14,7 @@ from nbtrt.shapes.samples import resized_tensor
 from tests.photographs import crops
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCES = [
     "The ferry leaves at nine.",
     "Nobody had told the night shift that the boiler would be off until Thursday morning.",
@@ -95,7 +96,7 @@ WORKLOADS = {
     "minilm": lambda: text(MINILM, 6),
     "minilm_eager": lambda: text(MINILM, 6, attn_implementation="eager"),
     "distilbert_sst2": lambda: text(
-        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        SST2,
         6,
         transformers.AutoModelForSequenceClassification,
     ),

@@ -9,7 +9,7 @@ import ipywidgets as w
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import CHOICES
 from nbtrt.widgets import markup
-from nbtrt.widgets.accuracy_html import accuracy_html
+from nbtrt.widgets.accuracy_html import accuracy_html, ranking_text
 from nbtrt.widgets.panel import Panel, row
 from nbtrt.widgets.progress import ProgressBar
 from nbtrt.widgets.workbench import Workbench
@@ -37,24 +37,32 @@ class AccuracyView:
         )
         panel.on_change(self.precision, self._choose)
         self.trace = panel.button("Trace the error along the model", self._trace)
-        self.along, self._summary = w.HTML(), w.HTML()
+        self.along, self.ranking, self._summary = w.HTML(), w.HTML(), w.HTML()
         controls = row(
             row(w.Label("Precision"), self.precision), self.trace, justify_content="space-between"
         )
-        self.widget = w.VBox([controls, self._progress.widget, self.along, self._summary])
+        self.widget = w.VBox(
+            [controls, self._progress.widget, self.along, self.ranking, self._summary]
+        )
 
     def load(self) -> None:
         report, errors = self._bench.report, self._bench.layer_errors
         with self._panel.updating():
             self.precision.value = self._bench.chosen("precision")
         self._summary.value, self.along.value = accuracy_html(report), ""
-        if errors:
-            from nbtrt.widgets.plots import error_figure  # matplotlib is slow to import
+        self.ranking.value = ""
+        if not (errors or report.ranking):
+            return
+        from nbtrt.widgets import plots  # matplotlib is slow to import
 
-            plot = markup.image(
-                error_figure(errors, report.executor)._repr_png_(), "Error along the model"
-            )
+        if errors:
+            png = plots.error_figure(errors, report.executor)._repr_png_()
+            plot = markup.image(png, "Error along the model")
             self.along.value = markup.join(markup.tag("b", divergence_text(errors)), plot)
+        if report.ranking:
+            png = plots.ranking_figure(report)._repr_png_()
+            plot = markup.image(png, "Layers ranked by the error that they cause")
+            self.ranking.value = markup.join(markup.tag("b", ranking_text(report)), plot)
 
     def _choose(self, precision: str) -> None:
         self._bench.edit("precision", precision)

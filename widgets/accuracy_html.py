@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from nbtrt.core.formatting import format_shapes
-from nbtrt.core.report import Report
+from collections import Counter
+
+from nbtrt.core.formatting import format_shapes, plural
+from nbtrt.core.report import Report, kept_heading
 from nbtrt.core.report_rows import OutputError
+from nbtrt.ir.quantised import FORMATS
 from nbtrt.widgets import markup
 from nbtrt.widgets.markup import Html, code, div, heading, join, span
 
@@ -28,7 +31,7 @@ def accuracy_html(report: Report) -> Html:
             heading("Accuracy"),
             div("The result was not compared with the original."),
             notes,
-            _float32(report),
+            _kept(report),
         )
     edges = OutputError.edges
     header = (
@@ -51,8 +54,10 @@ def accuracy_html(report: Report) -> Html:
         for e in accuracy.outputs[:_ROWS]
     ]
     checks = [
-        div(check.label, ": " * bool(check.shapes), span(format_shapes(check.shapes), css="dim"))
-        for check in accuracy.checks
+        div(label, ": " * bool(shapes), span(shapes, f" (×{count})" * (count > 1), css="dim"))
+        for (label, shapes), count in Counter(
+            (check.label, format_shapes(check.shapes)) for check in accuracy.checks
+        ).items()
     ]
     return join(
         heading(f"Error against the original, measured in {accuracy.executor}"),
@@ -60,21 +65,43 @@ def accuracy_html(report: Report) -> Html:
         heading("Checked on"),
         checks,
         notes,
-        _float32(report),
+        _kept(report),
+        _ranking(report),
     )
 
 
-def _float32(report: Report) -> Html | None:
+def ranking_text(report: Report) -> str:
+    kept = sum(layer.precision not in FORMATS for layer in report.ranking)
+    layers = plural(len(report.ranking), "layer")
+    if not kept:
+        return f"All of the {layers} could be quantised within the tolerance."
+    return f"Of {layers}, the worst {kept} had to stay unquantised for the tolerance to hold."
+
+
+def _ranking(report: Report) -> Html | None:
+    if not report.ranking:
+        return None
+    rows = [
+        (code(x.module or "(top)"), code(x.op), x.source, f"{x.error:.2%}", x.precision)
+        for x in report.ranking[:_ROWS]
+    ]
+    table = markup.table(("Module", "Op", "Source", "Error by itself", "Runs in"), rows)
+    summary = markup.tag("summary", f"The {len(rows)} layers that cause most error when quantised")
+    return markup.tag("details", summary, div(table, css="scroll"))
+
+
+def _kept(report: Report) -> Html | None:
     kept = [row for row in report.ops if row.precision_note]
     if not kept:
         return None
     rows = [
-        (code(r.op), code(r.module or "(top)"), r.source, r.precision_note) for r in kept[:_ROWS]
+        (code(r.op), code(r.module or "(top)"), r.source, r.precision, r.precision_note)
+        for r in kept[:_ROWS]
     ]
     more = (
         div(f"and {len(kept) - _ROWS} more in report.ops", css="dim") if len(kept) > _ROWS else None
     )
     return join(
-        heading("Kept in float32, wholly or in part"),
-        div(markup.table(("Op", "Module", "Source", "Why"), rows), more, css="scroll"),
+        heading(f"{kept_heading(report)}, wholly or in part"),
+        div(markup.table(("Op", "Module", "Source", "Runs in", "Why"), rows), more, css="scroll"),
     )

@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import NullFormatter
+from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from nbtrt.benchmarking.timings import Sweep, Timings, percentile
 from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.report import Report
 from nbtrt.core.report_rows import LayerError
+from nbtrt.ir.quantised import FORMATS
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers; markers differ too.
 _COLOURS = ("#009E73", "#0072B2", "#CC79A7", "#56B4E9", "#E69F00")
 _GREYS = ("#6b6b6b", "#a08a5a", "#9a9a9a")
 _TORCH, _MARKERS = "#D55E00", "osD^vP"
 _BARS = 15
+_LARGEST_ERROR = 10.0  # an infinite one has no bar
 Draw = Callable[[Any], None]
 
 
@@ -204,4 +207,36 @@ def error_figure(errors: Sequence[LayerError], executor: str) -> Plot:
         ticks, [_tail(errors[i].module or "(top)", 26) for i in ticks], rotation=25, ha="right"
     )
     _style(axes, f"Error along the model, in {executor}", "", "relative error")
+    return figure
+
+
+def ranking_figure(report: Report) -> Plot:
+    """The layers that cause most error when quantised, and which of them were spared."""
+    layers, limit = report.ranking[:_BARS], report.accuracy.norm_limit
+    figure = Plot(figsize=(10.5, 1.1 + 0.2 * len(layers)), layout="constrained", facecolor="white")
+    axes = figure.add_subplot()
+    for precision in dict.fromkeys(layer.precision or "torch" for layer in layers):
+        rows = [i for i, layer in enumerate(layers) if (layer.precision or "torch") == precision]
+        look: dict[str, Any] = (
+            {"color": _COLOURS[1]}
+            if precision in FORMATS
+            else {"color": _COLOURS[4], "hatch": "//"}
+        )
+        errors = [min(layers[i].error, _LARGEST_ERROR) for i in rows]
+        bars = axes.barh(
+            rows, errors, 0.72, label=f"runs in {precision}", edgecolor="white", **look
+        )
+        axes.bar_label(bars, [f"{layers[i].error:.2%}" for i in rows], padding=3, fontsize=8)
+    if limit and layers[0].error > limit / 4:
+        axes.axvline(
+            limit, color=_GREYS[0], ls="--", lw=1, zorder=0, label="limit for all together"
+        )
+    axes.set_yticks(range(len(layers)), [_tail(x.module or x.source or x.op, 44) for x in layers])
+    axes.set_ylim(len(layers) - 0.5, -0.5)
+    axes.margins(x=0.08)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=True, edgecolor="none", fontsize=9, loc="lower right")
+    some = f": the worst {len(layers)} of {len(report.ranking)}" * (len(report.ranking) > _BARS)
+    title = f"Error when one layer alone is quantised{some}"
+    _style(axes, title, "share of the output's norm, simulated on the CPU")
     return figure

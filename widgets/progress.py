@@ -10,6 +10,7 @@ import ipywidgets as w
 from IPython import get_ipython
 from IPython.display import display
 
+from nbtrt.core.progress import Count
 from nbtrt.widgets.panel import close_tree, row, set_visible, view_of
 
 _STAGES = {
@@ -27,8 +28,14 @@ class ProgressBar:
         self._bar, self._label = w.FloatProgress(max=1.0), w.Label()
         self.widget = row(self._bar, self._label, display="none")
         self._in_terminal = not hasattr(get_ipython(), "kernel") and sys.stderr.isatty()
+        self._terminal = sys.stderr  # which a conversion diverts
 
-    def stage(self, name: str) -> None:
+    def stage(self, name: str, count: Count | None = None, /) -> None:
+        if count:
+            done = (count.number - 1) / count.total if count.total else 0.0
+            of = f" of {count.total}" if count.total else ""
+            self.advance(done, f"Calibrating. {count.label} {count.number}{of}")
+            return
         number = list(_STAGES).index(name) + 1
         self.advance((number - 0.5) / len(_STAGES), f"{number}/{len(_STAGES)}  {_STAGES[name]}")
 
@@ -36,7 +43,7 @@ class ProgressBar:
         self._bar.value, self._label.value = done, f"{label}…"
         set_visible(self.widget, True)
         if self._in_terminal:
-            print(f"\r\x1b[K{label}…", end="", file=sys.stderr, flush=True)
+            print(f"\r\x1b[K{label}…", end="", file=self._terminal, flush=True)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[ProgressBar]:
@@ -45,7 +52,7 @@ class ProgressBar:
         finally:
             set_visible(self.widget, False)
             if self._in_terminal:
-                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+                print("\r\x1b[K", end="", file=self._terminal, flush=True)
 
 
 @contextlib.contextmanager

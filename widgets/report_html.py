@@ -7,7 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbtrt.core.formatting import percent, plural
-from nbtrt.core.report import PART_COLUMNS, Report, memory_text, part_cells, precision_text
+from nbtrt.core.report import (
+    PART_COLUMNS,
+    Report,
+    builder_text,
+    memory_text,
+    part_cells,
+    precision_text,
+)
 from nbtrt.core.report_rows import STATUSES, OpRow, SegmentRow, by_op
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html
@@ -51,6 +58,7 @@ def headline(report: Report, name: str | None) -> Html:
         None: ("? Unverified", "torch"),
     }[accuracy.passed]
     measured = f"largest error {accuracy.max_abs:.1e} in {plural(len(accuracy.checks), 'check')}"
+    measured = f"error {accuracy.norm_text}" if accuracy.norm_text else measured
     cards = [
         (
             "Coverage",
@@ -65,7 +73,7 @@ def headline(report: Report, name: str | None) -> Html:
         (
             plural(report.engine_count, "engine"),
             precision_text(report),
-            [div(memory_text(report)), div(f"built by {report.builder}")],
+            [div(memory_text(report)), div(f"built by {builder_text(report)}")],
         ),
         ("Runs in", report.executor, f"on {report.hardware}"),
     ]
@@ -163,7 +171,7 @@ def _site(row: OpRow) -> Html:
         ("Why", row.reason),
         ("Detail", row.detail),
         ("Runs in", row.precision),
-        ("Float32", row.precision_note),
+        ("Kept wider", row.precision_note),
         ("Try", row.cure),
     )
     place = [

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from nbtrt.benchmarking.runner import benchmark
 from nbtrt.benchmarking.timings import Timings
 from nbtrt.core.errors import OptionError
 from nbtrt.core.flags import format_flags
+from nbtrt.core.progress import Progress
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings
@@ -91,7 +91,7 @@ class Workbench:
             ["%%trtconvert", *self._flags, *format_flags(shapes, settings, self._defaults)]
         )
 
-    def rebuild(self, progress: Callable[[str], None] | None = None) -> None:
+    def rebuild(self, progress: Progress | None = None) -> None:
         """Build the edits. The variable changes only once that has succeeded."""
         module = rebuild(self.module, self.edits, progress)
         self._namespace[self.name] = module

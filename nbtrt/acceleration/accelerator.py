@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from nbtrt.acceleration import whole_run
-from nbtrt.acceleration.forms import Form, add_call
+from nbtrt.acceleration.forms import Form, add_call, key_of
 from nbtrt.acceleration.sites import SiteConverter, SiteResult, chosen_modules
 from nbtrt.acceleration.watching import Seen, Watcher
 from nbtrt.acceleration.whole_run import Run
-from nbtrt.backend.build_context import Progress
 from nbtrt.backend.builder import shared_worker
 from nbtrt.backend.machine import this_machine
 from nbtrt.backend.preflight import choose_target
@@ -23,17 +22,26 @@ from nbtrt.capture.sandbox import sandbox
 from nbtrt.core import interrupts, log_capture
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import AccuracyError, OptionError, ShapeError, UnsupportedError
+from nbtrt.core.progress import Progress
 from nbtrt.core.report import Report
-from nbtrt.core.report_rows import Check, PartRow, merged
+from nbtrt.core.report_rows import Check, PartRow, merged, ranked
 from nbtrt.core.settings import Settings
+from nbtrt.core.spool import Spool, StoredCall
+from nbtrt.ir.quantised import FORMATS
 from nbtrt.ir.selection import is_inside
 from nbtrt.objects.search import modules_in, named_globals, without_globals
+from nbtrt.pipeline.calibration_data import read_calibration
 from nbtrt.pipeline.callables import name_of
 from nbtrt.pipeline.specialised import joined
+from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.accelerated import Acceleration, Site, inference_copy
 from nbtrt.shapes.spec import Spec
 from nbtrt.verify.compare import compare
 from nbtrt.verify.tolerance import rounding_of, tolerance_for
+
+
+class _Stored(list[StoredCall]):
+    """Calibration data that has been read, which a generator allows only once."""
 
 
 @dataclass
@@ -45,6 +53,7 @@ class Accelerator:
     settings: Settings
     shapes: Mapping[str, Spec]
     on_miss: str
+    calibration: Any = None  # the user's iterable; once it has been read, the stored calls
     more_calls: dict[Site, list[Call]] = field(default_factory=dict)
 
     def widened(self, missed: Mapping[Site, list[Call]]) -> Accelerator:
@@ -57,7 +66,7 @@ class Accelerator:
         target = choose_target(this_machine(), self.settings)
         with interrupts.held(), torch.inference_mode(False), shared_worker(target):
             with _stage("capture", progress, log):
-                seen = self._watch()
+                seen = self._watch(progress)
             order = list(seen)
             results = dict(self._convert(seen, progress, log))
             results = {site: results[site] for site in (*order, *results) if site in results}
@@ -77,19 +86,46 @@ class Accelerator:
         report = replace(report, log=(*report.log, *log), seconds=time.perf_counter() - started)
         return Acceleration(sites, report, self.on_miss, self).applied_to(self.subject)
 
-    def _watch(self) -> Seen:
+    def _watch(self, progress: Progress | None) -> Seen:
         root = inference_copy(self.subject)
-        watcher = Watcher(modules_in(root), set())
+        spool = self._new_spool()
+        watcher = Watcher(modules_in(root), set(), spool)
         whole_run.run_once(self.run, without_globals(root))
         for site, calls in self.more_calls.items():
             for call in calls:
-                add_call(watcher.seen.setdefault(site, {}), call)
+                add_call(
+                    watcher.seen.setdefault(site, {}), call, spool.store(call) if spool else None
+                )
         if not watcher.seen:
             raise OptionError(
                 "The run called no module of the subject with tensors. It must use the object that "
                 "it is given, as in: accelerate(pipe, lambda pipe: pipe(prompt))."
             )
+        if self.calibration is not None:
+            self._add_calibration(next(iter(watcher.seen.values())), progress)
         return watcher.seen
+
+    def _new_spool(self) -> Spool | None:
+        return Spool() if recipe_for(self.settings.precision).is_quantised else None
+
+    def _add_calibration(self, forms: dict[object, Form], progress: Progress | None) -> None:
+        """As further calls of the part that the run calls first."""
+        example, sets_scales = (
+            next(iter(forms.values())).calls[0],
+            self.settings.precision in FORMATS,
+        )
+        if not isinstance(self.calibration, _Stored):
+            try:
+                read = read_calibration(example, self.calibration, sets_scales, progress)
+            except OptionError as error:
+                raise OptionError(
+                    f"{error} For prompts or other inputs of a whole pipeline, leave out "
+                    "calibration=, and make those calls in the run: it is calibrated on, too."
+                ) from None
+            self.calibration = _Stored(read)
+        for stored in self.calibration:
+            call = stored.load().placed_like(example)
+            forms.setdefault(key_of(call), Form()).absorb(Form([call], stored=[stored]))
 
     def _convert(
         self, seen: Seen, progress: Progress | None, log: list[str]
@@ -139,9 +175,9 @@ class Accelerator:
             return
         root = inference_copy(self.subject)
         modules = modules_in(root)
-        watcher = Watcher(modules, tried)
+        watcher = Watcher(modules, tried, self._new_spool())
         with sandbox(getattr(modules[site.path], site.method), root) as box:
-            for call in (call for form in forms for call in form.calls):
+            for call in (call for form in forms for call in form.every_call()):
                 box.run(call)
                 box.state.restore()
         for inner, found in watcher.seen.items():
@@ -246,6 +282,9 @@ def _report(subject: Any, results: Mapping[Site, SiteResult]) -> Report:
         ops=merged(rows),
         segments=tuple(segments),
         shapes=(),
+        ranking=ranked(
+            layer.inside(site.path) for site, v, _ in found for layer in v.report.ranking
+        ),
         notices=tuple(dict.fromkeys((*_failures(results), *notices))),
         log=tuple(dict.fromkeys(line for report in reports for line in report.log)),
         builds=sum(report.builds for report in reports),

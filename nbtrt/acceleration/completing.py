@@ -45,7 +45,10 @@ def joined(
                     calls = [_completed(call, full, filler) for call in bare.calls]
                     fillers = {f.argument: f for f in (*bare.fillers, *full.fillers, filler)}
                     whole = Form(
-                        [*full.calls, *calls], full.count + bare.count, (*fillers.values(),)
+                        [*full.calls, *calls],
+                        full.count + bare.count,
+                        (*fillers.values(),),
+                        full.stored + bare.stored,
                     )
                     forms[forms.index(full)] = whole
                     forms.remove(bare)
@@ -76,7 +79,7 @@ def _with_a_mask(model: Model, form: Form, tolerance: Tolerance, may_be_padded: 
         calls = [
             replace(c, kwargs=c.kwargs | mask) for c, mask in zip(form.calls, masks, strict=True)
         ]
-        full = Form(calls, form.count, (*form.fillers, filler))
+        full = replace(form, calls=calls, fillers=(*form.fillers, filler))
         if name not in list(first.arguments)[: len(first.args)] and _completes(
             model, form.calls, full, filler, tolerance
         ):

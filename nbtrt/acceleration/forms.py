@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from nbtrt.core.calls import Call, number_kind
 from nbtrt.core.formatting import without_addresses
+from nbtrt.core.spool import StoredCall
 from nbtrt.core.structure import flatten
 from nbtrt.objects.state import Fingerprint
 from nbtrt.runtime.fillers import Filler
@@ -24,10 +26,12 @@ class Form:
     calls: list[Call] = field(default_factory=list)
     count: int = 0  # of all that were seen
     fillers: tuple[Filler, ...] = ()  # with which some of the calls were completed
+    stored: list[StoredCall] = field(default_factory=list)  # far more of them, to calibrate on
 
     def absorb(self, other: Form) -> None:
         self.count += other.count
         self.calls += other.calls
+        self.stored += other.stored
         while len(self.calls) > _CALLS_KEPT and (spare := self._spare()) is not None:
             del self.calls[spare]
 
@@ -38,6 +42,13 @@ class Form:
         counts = Counter(sizes)
         spare = [index for index in range(1, len(sizes)) if index not in needed]
         return max(reversed(spare), key=lambda index: counts[sizes[index]], default=None)
+
+    def every_call(self) -> Iterator[Call]:
+        """The stored ones, and if there may be others, those that are kept."""
+        places = {path: x.device for path, x in self.calls[0].tensors.items()}
+        for call in (stored.load() for stored in self.stored):
+            yield call.with_tensors(x.to(places.get(p, "cpu")) for p, x in call.tensors.items())
+        yield from () if len(self.stored) >= max(self.count, 1) else self.calls
 
     def varying_numbers(self) -> frozenset[str]:
         first = self.calls[0].leaves
@@ -100,5 +111,6 @@ def key_of(call: Call) -> object:
     return call.autocast, frozenset((name, kind_of(x)) for name, x in call.arguments.items())
 
 
-def add_call(forms: dict[object, Form], call: Call) -> None:
-    forms.setdefault(key_of(call), Form()).absorb(Form([call], 1))
+def add_call(forms: dict[object, Form], call: Call, stored: StoredCall | None = None) -> None:
+    form = Form([call], 1, stored=[stored] if stored else [])
+    forms.setdefault(key_of(call), Form()).absorb(form)

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from nbtrt.acceleration import ranges
 from nbtrt.acceleration.completing import joined
 from nbtrt.acceleration.forms import Form
-from nbtrt.backend.build_context import BuildContext, Progress
+from nbtrt.backend.build_context import BuildContext
 from nbtrt.capture.snapshot import snapshot
 from nbtrt.core import log_capture, torch_private
+from nbtrt.core.calls import Call
 from nbtrt.core.errors import (
     CaptureError,
+    InputError,
     OptionError,
     ShapeError,
     TraceMismatchError,
     did_you_mean,
 )
+from nbtrt.core.progress import Progress
 from nbtrt.core.settings import Settings
+from nbtrt.core.spool import Spool, StoredCall
 from nbtrt.partition.stages import is_too_small
 from nbtrt.pipeline.callables import CallableModule
 from nbtrt.pipeline.conversion import convert_in
@@ -35,6 +40,7 @@ from nbtrt.pipeline.tracing import traced_at_general_sizes
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.accelerated import Site
 from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.shapes.spec import Spec
 from nbtrt.verify.tolerance import rounding_of
@@ -140,16 +146,36 @@ class SiteConverter:
             key=lambda call: -sum(size > 1 for shape in call.shapes.values() for size in shape)
         )
         source = _SiteSource(self._model, calls, name=self._name)
-        if recipe_for(self._settings.precision).needs_calibration:
-            source.calibration = [call.copy(torch.device("cpu")) for call in calls]
         used: set[str] = set()
         space = ranges.space_of(calls, self._shapes, used)
+        if recipe_for(self._settings.precision).is_quantised and not source.formats:
+            source.calibration = _calibration(self._name, form, calls, space)
         self._used |= used
         self._is_widened = bool(used)
         compiled = convert_in(space, source, self._settings, self._progress)
         for each in (compiled, *compiled.body.parts.get("", ())):
             each.guard.fillers = form.fillers
         return replace(compiled, source=None)  # no second copy of the weights
+
+
+def _calibration(name: str, form: Form, calls: list[Call], space: ShapeSpace) -> list[StoredCall]:
+    """Each stored call that the conversion will take, completed as it will be then."""
+    example, spool, found, with_nan = calls[0], Spool(), [], Counter[str]()
+    guard = replace(InputGuard.of(example, space, []), fillers=form.fillers, autocast=None)
+    for call in (stored.load() for stored in form.stored):
+        with contextlib.suppress(InputError):  # it belongs to another variant
+            tensors = guard.check(call.args, call.kwargs).tensors
+            found.append(spool.store(example.with_tensors(tensors)))
+            with_nan.update(
+                p for p, x in zip(example.tensors, tensors, strict=True) if x.isnan().any()
+            )
+    # NaN in every call is the model's way to mark a missing value.
+    if bad := [path for path, count in with_nan.items() if count < len(found)]:
+        raise OptionError(
+            f"A call of {name} in the run has NaN in {bad[0]}, from which no scale can be set. "
+            "Mend the run's data, or leave that call out."
+        )
+    return found or list(map(spool.store, calls))
 
 
 def chosen_modules(entries: tuple[Any, ...], modules: Mapping[str, nn.Module]) -> Iterator[str]:

@@ -14,6 +14,8 @@ from torch import nn
 
 from nbtrt.acceleration.forms import Form, add_call
 from nbtrt.core.calls import Call
+from nbtrt.core.limits import MAX_CALIBRATION_BATCHES
+from nbtrt.core.spool import Spool
 from nbtrt.pipeline.observing import copy_of_call
 from nbtrt.runtime.accelerated import Site
 
@@ -38,9 +40,15 @@ class _Running:
 
 
 class Watcher:
-    """Wraps the methods of modules that are ours to change. `seen` fills as they are called."""
+    """Wraps the methods of modules that are ours to change. `seen` fills as they are called.
 
-    def __init__(self, modules: Mapping[str, nn.Module], passed_over: set[Site]) -> None:
+    With a `spool`, the calls are also stored there, to calibrate on.
+    """
+
+    def __init__(
+        self, modules: Mapping[str, nn.Module], passed_over: set[Site], spool: Spool | None
+    ) -> None:
+        self._spool, self._stored = spool, Counter[Site]()
         self.seen: Seen = {}
         self._running: list[_Running] = []
         self._is_inside_forward = False
@@ -77,7 +85,10 @@ class Watcher:
             for outer in self._running:
                 outer.callees[running.site] += 1
         if running.is_a_step and running.call:
-            add_call(seen.setdefault(running.site, {}), running.call)
+            self._stored[running.site] += 1
+            spool = self._spool if self._stored[running.site] <= MAX_CALIBRATION_BATCHES else None
+            stored = spool.store(running.call) if spool else None
+            add_call(seen.setdefault(running.site, {}), running.call, stored)
             return
         for site, forms in running.inside.items():
             for key, form in forms.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -16,10 +16,10 @@ from nbtrt.backend.preflight import Target
 from nbtrt.core import interrupts, log_capture
 from nbtrt.core.cache import Cache
 from nbtrt.core.errors import BuildError, ExecutionError
+from nbtrt.core.progress import Progress, silent
 from nbtrt.core.settings import Settings
 from nbtrt.ir.engine_spec import EngineSpec
 
-Progress = Callable[[str], None]
 # torch.export and onnxscript keep their state in globals.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -49,6 +49,8 @@ class BuildContext:
 
     def make_engine(self, spec: EngineSpec, trial: bool = False) -> Engine | BuildFailure:
         """Build, and on a GPU create the context: RTX compiles then, and may still refuse."""
+        if not trial:
+            self.progress("build")  # calibration may have come between
         plan = self.builder.build(spec, trial)
         if isinstance(plan, BuildFailure):
             return plan
@@ -97,4 +99,4 @@ def build_context(
         torch.autocast("cpu", enabled=False),
         torch.autocast("cuda", enabled=False),
     ):
-        yield BuildContext(settings, target, builder, cache, progress or (lambda stage: None), log)
+        yield BuildContext(settings, target, builder, cache, progress or silent, log)

@@ -11,6 +11,7 @@ import torch
 
 from nbtrt.ir.onnx_edit import Edit, Node, attribute, dtype_of, only_reader, onnx_type
 from nbtrt.ir.onnx_graph import LOW, MOVING, ONNX_TYPES, OnnxGraph, mentioned_types
+from nbtrt.ir.quantised import dequantise
 from nbtrt.optimise.attention import find_scores
 
 _LOW_TYPES = {ONNX_TYPES[dtype] for dtype in LOW}
@@ -25,6 +26,8 @@ def with_explicit_rounding(model: OnnxGraph) -> OnnxGraph:
     # The fused attention kernel reads its scores straight from a float32 accumulator.
     products = (scores.product for scores in find_scores(edit) if scores.is_fusable)
     exact = {node for node in products if only_reader(node.outputs[0], "Cast")}
+    # So does a quantised product its operands, which are never stored as floats.
+    exact.update(edit.nodes("DequantizeLinear"))
     for node in list(edit.graph):
         _widen_attributes(node)
         for value in node.outputs:
@@ -41,6 +44,25 @@ def with_explicit_rounding(model: OnnxGraph) -> OnnxGraph:
         else:
             edit.replace(value, edit.constant(value.name, tensor.float()))
     return edit.finish().without_inner_shapes()
+
+
+def with_float_weights(model: OnnxGraph) -> OnnxGraph:
+    """Decodes each large quantised weight once, where ONNX Runtime would in every run."""
+    edit = Edit(model)
+    for node in edit.nodes("DequantizeLinear"):
+        codes, scale, *zero = (edit.tensor(value) for value in node.inputs if value)
+        is_plain = all(x is not None and not x.float().any() for x in zero)
+        is_large = node.inputs[0] is not None and node.inputs[0].name in model.weights
+        if is_large and is_plain and scale is not None:
+            layout = attribute(node, "axis", 1), attribute(node, "block_size", 0)
+            weight = edit.constant(node.name, dequantise(codes, scale, *layout))
+            edit.replace(
+                node.outputs[0],
+                edit.before(node, "Identity", weight)
+                if node.outputs[0].is_graph_output()
+                else weight,
+            )
+    return edit.finish()
 
 
 def _widen_attributes(node: Node) -> None:

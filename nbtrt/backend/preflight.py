@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,8 @@ from nbtrt.core.settings import RTX_TARGETS, Settings
 
 PREVIEW = "ONNX Runtime (CPU preview)"
 _OR_PREVIEW = 'Or pass runtime="onnxruntime" (--runtime onnxruntime) for the CPU preview.'
+_DEFAULT_TARGETS = RTX_TARGETS[1:]
+_OLDEST_FOR = {"fp8": "8.9", "int4": "8.0"}  # compute capabilities
 _DRIVER_FOR = {12: 525, 13: 580}
 
 
@@ -59,7 +61,7 @@ class Target:
             return False
         if self.flavour == "classic":
             return stamp == self.stamp()
-        covered = stamp["targets"] or RTX_TARGETS[1:]
+        covered = stamp["targets"] or _DEFAULT_TARGETS
         return self.gpu is None or self.gpu.capability_text in covered  # type: ignore[operator]
 
 
@@ -70,6 +72,35 @@ def choose_target(
     model_device: torch.device | None = None,
 ) -> Target:
     """`dtypes` are those in which the engines' products would run."""
+    return for_formats(_target(machine, settings, dtypes, model_device), {settings.precision})
+
+
+def for_formats(target: Target, formats: Set[str]) -> Target:
+    """For GPUs that have these formats. Left to itself, RTX builds FP8 for 8.9 alone."""
+    for name in sorted(formats & _OLDEST_FOR.keys()):
+        oldest, instead = _OLDEST_FOR[name], 'precision="int8" (--precision int8)'
+        needs = f"{name.upper()} needs compute capability {oldest} or later"
+        if target.gpu and float(target.gpu.capability_text) < float(oldest):
+            raise MachineError(
+                f"{needs}, and this is {target.hardware}. Convert the float model with {instead}."
+            )
+        able = tuple(each for each in RTX_TARGETS if float(each) >= float(oldest))
+        if unable := [each for each in target.capabilities if float(each) < float(oldest)]:
+            raise OptionError(
+                f"{needs}, and target_gpus has {unable[0]}. Choose among {', '.join(able)}, or "
+                f"use {instead}."
+            )
+        if target.flavour == "rtx" and not target.capabilities and able != _DEFAULT_TARGETS:
+            target = replace(target, capabilities=able)
+    return target
+
+
+def _target(
+    machine: Machine,
+    settings: Settings,
+    dtypes: Set[torch.dtype],
+    model_device: torch.device | None,
+) -> Target:
     device = as_device(settings.device)
     wants_gpu = settings.runtime == "tensorrt" or (device is not None and device.type == "cuda")
     if settings.runtime == "onnxruntime" or not (machine.has_nvidia_hardware or wants_gpu):

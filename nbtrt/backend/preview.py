@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from nbtrt.backend.emulation import with_explicit_rounding
+from nbtrt.backend.emulation import with_explicit_rounding, with_float_weights
 from nbtrt.core import interrupts
 from nbtrt.core.errors import ExecutionError, first_line
 from nbtrt.ir.engine_spec import EngineSpec, Feed, TensorSpec
@@ -56,6 +56,9 @@ class Session:
     def __init__(self, graph: OnnxGraph, optimise: bool = True) -> None:
         import onnxruntime as ort
 
+        if graph.has("DequantizeLinear"):
+            # Its integer kernels round otherwise than Q/DQ says, and on some CPUs they overflow.
+            graph, optimise = with_float_weights(graph), False
         self._run_options = ort.RunOptions
         options = ort.SessionOptions()
         options.log_severity_level = 4
@@ -106,9 +109,8 @@ class PreviewExecutor:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         graph = with_explicit_rounding(spec.graph)
-        is_quantised = any(node.op_type == "DequantizeLinear" for node in graph.proto.graph.node)
         # Fusions would skip the rounding that a low-precision preview is there to show.
-        self._session = Session(graph, optimise=graph is spec.graph and not is_quantised)
+        self._session = Session(graph, optimise=graph is spec.graph)
         self._seconds: dict[object, float] = {}
 
     def run(self, inputs: Sequence[Feed], profile: int) -> list[torch.Tensor]:

@@ -18,6 +18,7 @@ from nbtrt.capture import recurrent
 from nbtrt.capture.folding import fold_constants
 from nbtrt.capture.in_place import functional
 from nbtrt.capture.lines import current_line, line_of
+from nbtrt.capture.quantisers import restate_quantisers
 from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
 from nbtrt.capture.running import reference_mode, run_model
 from nbtrt.capture.sandbox import ArgumentWatch, sandbox
@@ -179,6 +180,7 @@ def capture(
     )
     tensors = tuple(x.clone(memory_format=torch.contiguous_format) for x in call.tensors.values())
     flat = _Flat(scratch_copy(module), with_own_objects(call), space, trace)
+    notices = restate_quantisers(flat.model, call)
     try:
         with (
             sandbox(flat.model),  # for the globals, in which a hook would leave fake tensors
@@ -206,7 +208,7 @@ def capture(
         torch_private.release_export(trace.shape_env)
     # Only the ops that stay in torch need their weights on a GPU.
     graph.constants = {name: tensor.cpu() for name, tensor in graph.constants.items()}
-    graph.sizes_kept = trace.sizes_kept
+    graph.sizes_kept, graph.notices = trace.sizes_kept, notices
     fold_constants(graph, keep)
     return graph, trace.layout
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from nbtrt.capture.quantised_ops import restated
 from nbtrt.ir.graph import Graph, Op, OpOrigin
 from nbtrt.ir.interpreter import run_op
 
@@ -18,8 +19,10 @@ _ALLOWED_GROWTH = 2**20
 def fold_constants(graph: Graph, keep: Callable[[OpOrigin], bool]) -> None:
     drop_unused(graph)
     known = {name: x for name, x in graph.constants.items() if name not in graph.updates}
-    remaining = []
+    remaining, makers = [], {name: op for op in graph.ops for name in op.results}
     for op in graph.ops:
+        if op.origin and not keep(op.origin):
+            op = restated(op, graph, known, makers)  # or a quantised weight would become floats
         if op.origin and _is_foldable(op, graph, known) and not keep(op.origin):
             # An op that fails here fails again in a call, where the error has its context.
             with contextlib.suppress(RuntimeError, IndexError), torch.no_grad():
@@ -28,7 +31,8 @@ def fold_constants(graph: Graph, keep: Callable[[OpOrigin], bool]) -> None:
                 continue
         remaining.append(op)
     graph.ops = remaining
-    used = {name for op in remaining for name in op.inputs} | graph.needed_at_end
+    drop_unused(graph)
+    used = {name for op in graph.ops for name in op.inputs} | graph.needed_at_end
     graph.constants = {
         name: tensor
         for name, tensor in (graph.constants | known).items()

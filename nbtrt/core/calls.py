@@ -177,7 +177,10 @@ class Call:
             given = [item[name] for name in wanted]
         else:
             given = [x for x in flatten(item)[0] if isinstance(x, torch.Tensor | np.ndarray)]
-        tensors = [torch.as_tensor(x) for x in given[: len(wanted)]]
+        try:
+            tensors = [torch.as_tensor(x) for x in given[: len(wanted)]]
+        except (TypeError, ValueError, RuntimeError):  # text, or lists of unequal lengths
+            tensors = []
         forms = [[(x.dtype, x.dim()) for x in side] for side in (tensors, wanted.values())]
         if forms[0] != forms[1]:
             raise OptionError(

@@ -42,8 +42,10 @@ CONVERT_FLAGS = (
     Flag(
         "on_miss", "text", "WHAT", "torch or raise: for a call that no engine of a pipeline takes"
     ),
-    Flag("precision", "text", "P", "fp32, fp16, bf16 or int8"),
-    Flag("calibration", "object", "$DATA", "a DataLoader or iterable of inputs; int8 needs it"),
+    Flag("precision", "text", "P", "fp32, fp16, bf16, int8, fp8 or int4"),
+    Flag(
+        "calibration", "object", "$DATA", "a DataLoader or iterable of inputs; int8 and fp8 need it"
+    ),
     Flag("fp32_ops", "list", "OPS", "ops to pin to float32"),
     Flag("fp32_modules", "list", "MODULES", "submodules to pin to float32"),
     Flag("tf32", "switch", "", "forbid TF32 in float32 products"),

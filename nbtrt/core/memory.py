@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
+import sys
 from pathlib import Path
 
 import psutil
@@ -50,3 +53,14 @@ def elements_that_fit(copies: int) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     is_said = any(words in str(error) for words in _ALLOCATORS_WORDS)
     return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def release_freed() -> None:
+    """Unless it is asked, glibc keeps freed memory that lies between small, lasting objects."""
+    if trim := getattr(_c_library(), "malloc_trim", None):
+        trim(0)
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if sys.platform == "linux" else None

@@ -7,7 +7,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from nbtrt.core.formatting import byte_size, percent, plural, table
-from nbtrt.core.report_rows import STATUSES, Accuracy, MissRow, OpRow, PartRow, SegmentRow, by_op
+from nbtrt.core.report_rows import (
+    STATUSES,
+    Accuracy,
+    MissRow,
+    OpRow,
+    PartRow,
+    RankedLayer,
+    SegmentRow,
+    by_op,
+)
 
 _SITES_SHOWN = 3
 
@@ -31,6 +40,8 @@ class Report:
     seconds: float = 0.0
     parts: tuple[PartRow, ...] = ()  # of what `accelerate` returns
     misses: tuple[MissRow, ...] = ()
+    ranking: tuple[RankedLayer, ...] = ()  # under int8, fp8 or int4: the worst layer first
+    targets: tuple[str, ...] = ()  # the compute capabilities that the plans run on
 
     def counts(self, by_flops: bool = False) -> dict[str, float]:
         totals = dict.fromkeys(STATUSES, 0.0)
@@ -88,6 +99,8 @@ class Report:
                 PartRow(**p | {"shapes": tuple(p["shapes"])}) for p in data.get("parts", ())
             ),
             "misses": tuple(MissRow(**miss) for miss in data.get("misses", ())),
+            "ranking": tuple(RankedLayer(**layer) for layer in data.get("ranking", ())),
+            "targets": tuple(data.get("targets", ())),
             "accuracy": Accuracy.from_dict(data["accuracy"]),
             **{name: tuple(data[name]) for name in ("shapes", "notices", "log")},
         }
@@ -107,6 +120,18 @@ def precision_text(report: Report) -> str:
     if len(shares) == 1:
         return next(iter(shares))
     return " + ".join(f"{percent(share)} {name}" for name, share in shares.items())
+
+
+def builder_text(report: Report) -> str:
+    return report.builder + (
+        f" for capability {', '.join(report.targets)}" if report.targets else ""
+    )
+
+
+def kept_heading(report: Report) -> str:
+    """Of the ops with a `precision_note`."""
+    is_quantised = any(row.precision in ("int8", "fp8", "int4") for row in report.ops)
+    return "Kept in a wider precision" if is_quantised or report.ranking else "Kept in float32"
 
 
 def memory_text(sized: Report | SegmentRow) -> str:
@@ -152,26 +177,28 @@ def report_text(report: Report) -> str:
     lines = [
         f"{report.model}: {percent(report.coverage)} of ops and {percent(report.flop_coverage)} of "
         f"FLOPs in {engines_text(report)}, {precision_text(report)}",
-        f"Built by {report.builder}; runs in {report.executor}",
+        f"Built by {builder_text(report)}; runs in {report.executor}",
         f"Accuracy: {report.accuracy.verdict}" if report.parts else str(report.accuracy),
         *(f"  {note}" for note in report.accuracy.notes if report.parts),
         *(f"Notice: {notice}" for notice in report.notices),
     ]
     lines += ["", table(PART_COLUMNS, part_cells(report))] if report.parts else []
     lines += [f"Missed {plural(m.count, 'call')} of {m.part}: {m.problem}" for m in report.misses]
-    groups = by_op(report.ops)
+    groups, is_mixed = by_op(report.ops), len(report.precision_shares) > 1
     rows = [
         (
             sites[0].op,
             str(sum(site.count for site in sites)),
             sites[0].status,
+            *["+".join(sorted({site.precision for site in sites} - {""}))] * is_mixed,
             (sites[0].module or "(top)") + (f" +{len(sites) - 1}" if len(sites) > 1 else ""),
             sites[0].source,
             sites[0].reason,
         )
         for sites in groups
     ]
-    lines += ["", table(("op", "count", "status", "module", "source", "reason"), rows)]
+    header = ("op", "count", "status", *["precision"] * is_mixed, "module", "source", "reason")
+    lines += ["", table(header, rows)]
     causes: dict[tuple[str, str], list[OpRow]] = {}
     for row in (row for row in report.ops if row.status == "torch"):
         causes.setdefault((row.reason, row.detail), []).append(row)
@@ -181,8 +208,11 @@ def report_text(report: Report) -> str:
         if len(sites) > _SITES_SHOWN:
             lines.append(f"... and {len(sites) - _SITES_SHOWN} more with this cause, in report.ops")
     kept = [row for row in report.ops if row.precision_note]
-    lines += ["", "Kept in float32:"] if kept else []
-    for sites in by_op(kept):
+    lines += ["", f"{kept_heading(report)}:"] if kept else []
+    reasons: dict[tuple[str, str], list[OpRow]] = {}
+    for row in kept:  # each layer that mixed precision spares has a reason of its own
+        reasons.setdefault((row.op, row.precision_note if report.ranking else ""), []).append(row)
+    for sites in sorted(reasons.values(), key=lambda sites: -len(sites)):
         where = f"in {sites[0].module or '(top)'}" + (
             f" +{len(sites) - 1}" if len(sites) > 1 else ""
         )

@@ -26,7 +26,7 @@ class OpRow:
     detail: str = ""  # the words of TensorRT, or of whatever else refused
     cure: str = ""
     flops: float = 0.0
-    precision_note: str = ""  # why it stays in float32 under a lower precision
+    precision_note: str = ""  # why it is wider than the precision asked for
     precision: str = ""  # as built; none for an op on integers, or one with nothing left to compute
 
     def in_full(self) -> str:
@@ -106,6 +106,9 @@ class Accuracy:
     outputs: tuple[OutputError, ...] = ()
     checks: tuple[Check, ...] = ()
     notes: tuple[str, ...] = ()
+    # Of a quantised model: the worst output's error as a share of its norm, and the most allowed.
+    norm_error: float | None = None
+    norm_limit: float | None = None
 
     @property
     def shapes(self) -> list[dict[str, tuple[int, ...]]]:
@@ -123,7 +126,14 @@ class Accuracy:
         return (
             f"{word} on {self.executor}: {len(self.checks)} checks, largest error "
             f"{self.max_abs:.1e}"
-        )
+        ) + (f"; {self.norm_text}" if self.norm_text else "")
+
+    @property
+    def norm_text(self) -> str:
+        if self.norm_error is None:
+            return ""
+        limit = "" if self.norm_limit is None else f" (at most {self.norm_limit:.1%})"
+        return f"{self.norm_error:.1%} of the output's norm{limit}"
 
     def __str__(self) -> str:
         lines = [f"Accuracy: {self.verdict}"]
@@ -146,7 +156,27 @@ class Accuracy:
                 for c in data["checks"]
             ),
             tuple(data["notes"]),
+            data.get("norm_error"),
+            data.get("norm_limit"),
         )
+
+
+@dataclass(frozen=True)
+class RankedLayer:
+    """A layer that could be quantised, and the error in the output when it alone is."""
+
+    module: str
+    op: str
+    source: str
+    error: float  # as a share of the output's norm
+    precision: str  # as built
+
+    def inside(self, path: str) -> RankedLayer:
+        return replace(self, module=".".join(filter(None, (path, self.module))))
+
+
+def ranked(layers: Iterable[RankedLayer]) -> tuple[RankedLayer, ...]:
+    return tuple(sorted(layers, key=lambda layer: -layer.error))
 
 
 @dataclass(frozen=True)

@@ -38,3 +38,12 @@ def fewest_that_suffice(
         return needed(given + from_late, early, bool(from_late)) + from_late
 
     return needed([], list(items), False)
+
+
+def shortest_prefix(items: Sequence[Item], suffice: Callable[[Sequence[Item]], bool]) -> list[Item]:
+    """The whole is known to suffice. Finding k items takes about 2 log2(k) tries."""
+    low, high = 0, 0
+    while high < len(items) and not suffice(items[:high]):
+        low, high = high + 1, min(2 * high + 1, len(items))
+    length = bisect.bisect_left(range(high), True, low, key=lambda n: suffice(items[:n]))
+    return list(items[:length])

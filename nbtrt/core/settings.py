@@ -28,7 +28,14 @@ CHOICES = {
 }
 RTX_TARGETS = ("7.5", "8.0", "8.6", "8.9", "12.0", "12.1")
 _ALIASES = {
-    "precision": {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"},
+    "precision": {
+        "float32": "fp32",
+        "float16": "fp16",
+        "half": "fp16",
+        "bfloat16": "bf16",
+        "float8": "fp8",
+        "float8_e4m3fn": "fp8",
+    },
     "flavour": {"tensorrt_rtx": "rtx", "tensorrt-rtx": "rtx", "tensorrt": "classic"},
 }
 _SWITCHES = ("fallback", "cache", "verify", "tf32", "cuda_graphs", "resize_example")

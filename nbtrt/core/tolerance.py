@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 MASK_VALUE = 1e30  # a magnitude from here on stands for "masked", and is no measure of the rest
+_ONE_CALL, _ONE_ELEMENT = 4, 25
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,17 @@ class Tolerance:
     atol: float | None = None  # the user's, which takes the place of `share`
     rms: float | None = None  # a limit on the error's norm, relative to the output's
     slight: float = 0.0  # up to this share of the output's norm, an error may be mere rounding
+    norm: float | None = None  # as `rms`, but over all the calibration batches that are checked
+    usual_sizes: tuple[tuple[str, float], ...] = ()  # each output's root mean square on those
 
-    def absolute(self, expected: torch.Tensor) -> float:
-        return self.share * typical_magnitude(expected) if self.atol is None else self.atol
+    def absolute(self, expected: torch.Tensor, usual_size: float = 0.0) -> float:
+        if self.atol is not None:
+            return self.atol
+        return self.share * max(typical_magnitude(expected), usual_size)
+
+    def with_norm(self, norm: float) -> Tolerance:
+        """One call may be further off than all together, and the worst element further still."""
+        return replace(self, norm=norm, rms=_ONE_CALL * norm, share=max(_ONE_ELEMENT * norm, 1.0))
 
     def inner_slack(self, expected: torch.Tensor) -> float:
         """More room for a value inside the model, where a few channels dwarf the typical one."""

@@ -47,10 +47,12 @@ class Decision:
     refusal: Refusal | None = None  # why it runs in torch
     first_failure: Refusal | None = None  # of a translation
     pin: str = ""  # why it must stay in float32
+    spared: str = ""  # why it must not be quantised
     rewrite: str = ""  # why it counts as rewritten
     is_too_small: bool = False  # it could run in an engine, but not in one worth launching
     precision: str = ""
     is_narrowed: bool = False  # some node of it is below float32
+    is_quantised: bool = False  # by nbtrt, and so it can be spared
     precision_note: str = ""
 
     @property
@@ -83,16 +85,18 @@ class Assignment:
         return replace(self, decisions={**self.decisions, **named})
 
     def amended(self, findings: Iterable[Finding]) -> Assignment:
-        """Each op takes one step back: to float32, to another translation, or to torch."""
+        """Each op takes one step back: to float16, float32, another translation, or torch."""
         return self.changed({found.op: self._after(found) for found in findings})
 
     def _after(self, found: Finding) -> Decision:
         decision, refusal = self[found.op], found.refusal
         if not decision.strategies:
             return decision
+        why = f"in {self.precision} {refusal.reason}: {refusal.detail}"
+        if decision.is_quantised:
+            return replace(decision, spared=why, is_quantised=False)
         if decision.is_narrowed:
-            pin = f"in {self.precision} {refusal.reason}: {refusal.detail}"
-            return replace(decision, pin=pin, is_narrowed=False)
+            return replace(decision, pin=why, is_narrowed=False)
         if found.skips_other_strategies:
             return decision.in_torch(refusal)
         return decision.with_next_strategy(refusal)

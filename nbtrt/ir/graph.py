@@ -134,6 +134,7 @@ class Graph:
     absorbed: dict[OpOrigin, str] = field(default_factory=dict)
     cpu_outputs: tuple[int, ...] = ()  # results that a model on a GPU returns on the CPU
     sizes_kept: list[str] = field(default_factory=list)  # attributes that forward sets from sizes
+    notices: list[str] = field(default_factory=list)  # from the capture, for the report
 
     @property
     def needed_at_end(self) -> set[str]:

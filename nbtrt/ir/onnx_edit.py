@@ -10,8 +10,9 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from nbtrt.ir.onnx_graph import ONNX_TYPES, TORCH_TYPES, OnnxGraph
+from nbtrt.ir.onnx_graph import CODE_TYPES, ONNX_TYPES, TORCH_TYPES, OnnxGraph
 from nbtrt.ir.provenance import node_name
+from nbtrt.ir.quantised import Format
 
 Node: TypeAlias = ir.Node
 Value: TypeAlias = ir.Value
@@ -38,10 +39,12 @@ class Edit:
         return [node for node in self.graph if is_kind(node, *kinds)]
 
     def tensor(self, value: Value | None) -> torch.Tensor | None:
-        """The value's contents, if it is a constant."""
+        """The value's contents, if it is a constant. INT4 codes come as int8."""
         if value in self._added:
             return self._added[value]
-        if value is None or not self.is_constant(value) or dtype_of(value) is None:
+        if value is None or not self.is_constant(value):
+            return None
+        if dtype_of(value) is None and value.dtype not in CODE_TYPES:
             return None
         stored = self._stored.get(value.name or "")
         if stored is None:  # a Constant node, as older exporters write
@@ -62,6 +65,11 @@ class Edit:
 
     def constant(self, name: str | None, tensor: torch.Tensor) -> Value:
         value = ir.val(self._unused_name(name or "constant"), onnx_type(tensor.dtype))
+        self._added[value] = tensor
+        return value
+
+    def codes(self, name: str, tensor: torch.Tensor, kind: Format) -> Value:
+        value = ir.val(self._unused_name(name), ir.DataType(kind.element_type))
         self._added[value] = tensor
         return value
 
@@ -140,7 +148,7 @@ class Edit:
         graph.initializer.extend(self._stored.values())
         result = OnnxGraph(proto, dict(self._source.weights))
         for value, tensor in self._added.items():
-            result.add_constant(value.name or "", tensor)
+            result.add_constant(value.name or "", tensor, value.dtype)
         result.set_nodes(list(graph.node))
         return result
 

@@ -15,6 +15,7 @@ from onnx import TensorProto
 
 from nbtrt.core import interrupts
 from nbtrt.core.errors import FileError
+from nbtrt.ir.quantised import FORMATS, FP8, INT4, packed, unpacked
 
 ONNX_TYPES = {
     torch.float32: TensorProto.FLOAT,
@@ -29,6 +30,9 @@ ONNX_TYPES = {
     torch.bool: TensorProto.BOOL,
 }
 TORCH_TYPES: dict[int, torch.dtype] = {code: dtype for dtype, code in ONNX_TYPES.items()}
+# Codes are constants only: no engine takes or returns them.
+STORED_TYPES = ONNX_TYPES | {FP8.dtype: FP8.element_type}
+CODE_TYPES = {each.element_type: each for each in FORMATS.values()}
 LOW = (torch.float16, torch.bfloat16)
 # Nodes that move or select values without changing them.
 MOVING = frozenset(
@@ -40,7 +44,7 @@ MOVING = frozenset(
 )
 IR_VERSION = 10
 # Graphs use the oldest opset that can say them, for the sake of older parsers.
-OPSET, BFLOAT16_OPSET = 20, 22
+OPSET, BLOCK_OPSET, BFLOAT16_OPSET = 20, 21, 22
 # Smaller tensors stay in the graph, where shape inference can read them.
 _INLINE_BYTES = 1024
 _PROTOBUF_LIMIT = 2**31 - 2**20
@@ -92,10 +96,11 @@ class OnnxGraph:
         proto.CopyFrom(self.proto)
         return OnnxGraph(proto, dict(self.weights))
 
-    def add_constant(self, name: str, tensor: torch.Tensor) -> str:
+    def add_constant(self, name: str, tensor: torch.Tensor, element_type: int | None = None) -> str:
         initializer = self.proto.graph.initializer.add(
-            name=name, data_type=ONNX_TYPES[tensor.dtype], dims=tensor.shape
+            name=name, data_type=element_type or STORED_TYPES[tensor.dtype], dims=tensor.shape
         )
+        tensor = packed(tensor) if element_type == INT4.element_type else tensor
         if tensor.nbytes <= _INLINE_BYTES:
             initializer.raw_data = bytes(raw_bytes(tensor))
         else:
@@ -104,10 +109,15 @@ class OnnxGraph:
         return name
 
     def constant(self, initializer: TensorProto) -> torch.Tensor:
-        if initializer.name in self.weights:
-            return self.weights[initializer.name]
+        """INT4 codes come as int8."""
+        kind, held = initializer.data_type, self.weights.get(initializer.name)
+        if held is not None:
+            return unpacked(held, initializer.dims) if kind == INT4.element_type else held
+        dtype = TORCH_TYPES.get(kind) or CODE_TYPES[kind].dtype
+        if kind == INT4.element_type:
+            return torch.from_numpy(onnx.numpy_helper.to_array(initializer).astype("int8"))
         data = initializer.raw_data or onnx.numpy_helper.to_array(initializer).tobytes()
-        return tensor_from(data, TORCH_TYPES[initializer.data_type], initializer.dims)
+        return tensor_from(data, dtype, initializer.dims)
 
     def set_nodes(self, nodes: list[onnx.NodeProto]) -> None:
         """Replace the nodes, and drop whatever no output depends on."""
@@ -239,7 +249,12 @@ def _count_external(message: Any) -> int:
 
 
 def opset_for(graph: onnx.GraphProto) -> int:
-    return BFLOAT16_OPSET if TensorProto.BFLOAT16 in mentioned_types(graph) else OPSET
+    types = mentioned_types(graph)
+    if TensorProto.BFLOAT16 in types:
+        return BFLOAT16_OPSET
+    steps = (node for node in graph.node if node.op_type.endswith("uantizeLinear"))
+    has_blocks = any(a.name == "block_size" for node in steps for a in node.attribute)
+    return BLOCK_OPSET if has_blocks or INT4.element_type in types else OPSET
 
 
 def mentioned_types(graph: onnx.GraphProto) -> set[int]:

@@ -168,6 +168,8 @@ class _Copier:
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         interrupts.checkpoint()
         is_weight = isinstance(tensor, nn.Parameter)
+        if not views.is_dense(tensor):
+            return self._opaque_tensor(tensor)
         if id(tensor) in self._views:
             made = self._views[id(tensor)]
         elif is_weight and self._share_weights:
@@ -175,12 +177,20 @@ class _Copier:
         else:
             dtype = self._dtype if tensor.is_floating_point() else None
             made = tensor.detach().to(self._device or tensor.device, dtype, copy=True)
-        if not views.is_dense(tensor):  # what it keeps in attributes is its own affair
-            return nn.Parameter(made, requires_grad=False) if is_weight else made
         if type(made) is not type(tensor):
             made = made.as_subclass(type(tensor))
         # forward may take a gradient with respect to a weight.
         return self._to_fill(tensor, made.requires_grad_(is_weight and tensor.requires_grad))
+
+    def _opaque_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """What it keeps in attributes is its own affair, and it may know only the commonest ops."""
+        is_weight, dtype = isinstance(tensor, nn.Parameter), self._dtype
+        with torch.inference_mode(False):
+            made = tensor.detach()
+            if not (is_weight and self._share_weights):
+                dtype = dtype if tensor.is_floating_point() else None
+                made = made.clone().to(self._device or tensor.device, dtype or tensor.dtype)
+            return nn.Parameter(made, requires_grad=False) if is_weight else made
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         names = function.__globals__

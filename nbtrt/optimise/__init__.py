@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from nbtrt.ir.onnx_edit import Edit
 from nbtrt.ir.onnx_graph import OnnxGraph
-from nbtrt.optimise import attention, batch_norm, copies, projections, tied_weights
+from nbtrt.optimise import attention, batch_norm, copies, projections, tied_weights, zero_points
 
 
 def simplified(graph: OnnxGraph) -> OnnxGraph:
     edit = Edit(graph)
     copies.drop(edit)
     batch_norm.fold(edit)
+    zero_points.remove(edit)
     return edit.finish()
 
 

@@ -25,7 +25,7 @@ from nbtrt.ir.onnx_edit import (
     only_reader,
     readers,
 )
-from nbtrt.ir.onnx_graph import LOW
+from nbtrt.ir.onnx_graph import CODE_TYPES, LOW
 from nbtrt.ir.provenance import joined_name
 
 _BY_HEAD, _BY_PART_AND_HEAD = [0, 2, 1, 3], [2, 0, 3, 1, 4]
@@ -48,6 +48,16 @@ class _Linear:
     product: Node
     weight: torch.Tensor  # [in, out]
     bias: torch.Tensor | None
+    decoder: Node | None = None  # if the weight is codes, their DequantizeLinear
+
+    def kind(self, edit: Edit) -> object:
+        """Equal for those that can be joined."""
+        if self.decoder is None:
+            return None
+        codes, scale = self.decoder.inputs[0], edit.tensor(self.decoder.inputs[1])
+        assert codes is not None and scale is not None
+        layout = attribute(self.decoder, "axis"), attribute(self.decoder, "block_size")
+        return codes.dtype, layout, scale.shape[:-1] if scale.dim() else float(scale)
 
 
 def merge(edit: Edit) -> None:
@@ -57,7 +67,8 @@ def merge(edit: Edit) -> None:
         if piece := _as_piece(edit, heads.flat):
             by_whole[piece[0]][piece[1]] = heads
         elif linear := _as_linear(edit, heads.flat):
-            by_source[linear.product.inputs[0], heads.size].append((heads, linear))
+            key = linear.product.inputs[0], heads.size, linear.kind(edit)
+            by_source[key].append((heads, linear))
     for group in by_source.values():
         if len(group) > 1:
             all_heads, linears = zip(*group, strict=True)
@@ -133,22 +144,47 @@ def _as_linear(edit: Edit, result: Value) -> _Linear | None:
     if product is None or (add and not only_reader(product.outputs[0], "Add")):
         return None
     turn = made_by(product.inputs[1], "Transpose")
-    weight = edit.tensor(turn.inputs[0] if turn else product.inputs[1])
+    decoder = made_by(product.inputs[1], "DequantizeLinear")
+    if decoder and not _has_scales_by_output(edit, decoder):
+        return None
+    step = turn or decoder
+    weight = edit.tensor(step.inputs[0] if step else product.inputs[1])
     bias = edit.tensor(add.inputs[1]) if add else None
     if weight is None or weight.dim() != 2:
         return None
     weight = weight.T if turn else weight
     fits = not add or (bias is not None and bias.shape == weight.shape[1:])
-    return _Linear(product, weight, bias) if fits else None
+    return _Linear(product, weight, bias, decoder) if fits else None
+
+
+def _has_scales_by_output(edit: Edit, decoder: Node) -> bool:
+    """Or one for all. The scales of a joined weight are then those of its parts, side by side."""
+    scale = edit.tensor(decoder.inputs[1]) if len(decoder.inputs) == 2 else None
+    return scale is not None and (scale.dim() != 1 or attribute(decoder, "axis", 1) == 1)
+
+
+def _joined_weight(edit: Edit, linears: Sequence[_Linear]) -> Value:
+    first, decoder = linears[0].product, linears[0].decoder
+    if decoder is None:
+        rows = torch.cat([linear.weight.T for linear in linears])
+        return edit.before(first, "Transpose", rows, perm=[1, 0])
+    kind = CODE_TYPES[decoder.inputs[0].dtype]  # type: ignore[union-attr, index]
+    codes = edit.codes(f"{first.name}/weight", torch.cat([x.weight for x in linears], 1), kind)
+    scales: list[Any] = [edit.tensor(x.decoder.inputs[1]) for x in linears if x.decoder]
+    scale = torch.cat(scales, -1) if scales[0].dim() else scales[0]
+    return edit.before(
+        first, decoder.op_type, codes, scale, dtype=scale.dtype, **decoder.attributes
+    )
 
 
 def _joined(edit: Edit, linears: Sequence[_Linear]) -> Value:
     first = linears[0].product
-    rows = torch.cat([linear.weight.T for linear in linears])
-    biases = [x.weight.new_zeros(x.weight.shape[1]) if x.bias is None else x.bias for x in linears]
+    dtype = dtype_of(first.outputs[0])
+    biases = [
+        torch.zeros(x.weight.shape[1], dtype=dtype) if x.bias is None else x.bias for x in linears
+    ]
     first.name = joined_name(linear.product.name for linear in linears)
-    weight = edit.before(first, "Transpose", rows, perm=[1, 0])
-    product = edit.before(first, "MatMul", first.inputs[0], weight)
+    product = edit.before(first, "MatMul", first.inputs[0], _joined_weight(edit, linears))
     if all(linear.bias is None for linear in linears):
         return product
     return edit.before(first, "Add", product, torch.cat(biases))

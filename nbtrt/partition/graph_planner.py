@@ -63,17 +63,23 @@ class GraphPlanner(Planner):
     def plan(self, assignment: Assignment) -> Plan:
         """The parser is asked about every engine before any is built, as builds are dear."""
         while True:
-            assignment, stages = self._staged(self.translations.settled(assignment))
-            segments = {
-                s: self.segment(assignment, s.ops, s.results) for s in stages if s.in_engine
-            }
-            culprits = self._refused_by_parser(assignment, list(segments.values()))
+            assignment, stages = self._staged(self.parsed(assignment))
+            plan, culprits = self._build(assignment, stages, self._segments_of(assignment, stages))
             if not culprits:
-                plan, culprits = self._build(assignment, stages, segments)
-                if not culprits:
-                    return plan
-                assignment = plan.assignment
+                return plan
+            assignment = plan.assignment
             assignment = assignment.amended(self._with_identical_ops(assignment, culprits))
+
+    def parsed(self, assignment: Assignment) -> Assignment:
+        while True:
+            assignment, stages = self._staged(self.translations.settled(assignment))
+            segments = list(self._segments_of(assignment, stages).values())
+            if not (culprits := self._refused_by_parser(assignment, segments)):
+                return assignment
+            assignment = assignment.amended(self._with_identical_ops(assignment, culprits))
+
+    def _segments_of(self, assignment: Assignment, stages: list[Stage]) -> dict[Stage, Segment]:
+        return {s: self.segment(assignment, s.ops, s.results) for s in stages if s.in_engine}
 
     def _staged(self, assignment: Assignment) -> tuple[Assignment, list[Stage]]:
         ops = self.graph.ops
@@ -110,7 +116,10 @@ class GraphPlanner(Planner):
         self, assignment: Assignment, stages: list[Stage], segments: dict[Stage, Segment]
     ) -> tuple[Plan, list[Culprit]]:
         """Stops at the first engine that fails. Engines that have not changed are kept."""
-        keys = {s: (s, *(assignment[op].pin for op in s.ops)) for s in segments.values()}
+        keys = {
+            s: (s, *((assignment[op].pin, assignment[op].spared) for op in s.ops))
+            for s in segments.values()
+        }
         self._built = {key: self._built[key] for key in keys.values() if key in self._built}
         steps: list[Step] = []
         unfused = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -12,19 +13,22 @@ from nbtrt.backend.build_context import BuildContext
 from nbtrt.backend.builder import BuildFailure
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
-from nbtrt.ir.assignment import Assignment
+from nbtrt.ir.assignment import Assignment, Decision
 from nbtrt.ir.engine_spec import EngineSpec
 from nbtrt.ir.graph import Graph, Op
 from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.ir.provenance import op_names_in
+from nbtrt.ir.quantised import FORMATS
 from nbtrt.partition.stages import partition
 from nbtrt.precision.census import PrecisionCensus
-from nbtrt.precision.recipe import recipe_for
+from nbtrt.precision.quantisation import Quantisation
+from nbtrt.precision.recipe import Feeds, recipe_for
+from nbtrt.precision.simulation import Simulation
 from nbtrt.runtime.program import EngineStep, Step
 from nbtrt.translate.assembly import Segment
 
-# Real inputs for a segment's graph, from which low precision is judged.
-Activations = Callable[[Segment], Iterator[dict[str, np.ndarray]]]
+# Real inputs for a segment's graph, from which low precision is judged; the text labels the pass.
+Activations = Callable[[Segment, str], Iterator[dict[str, np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,14 @@ class Planner(abc.ABC):
         self.context, self.graph, self._activations = context, graph, activations
         self.recipe = recipe_for(context.settings.precision)
         self._precision = self.recipe.new_pass()
+        self._precision.progress = context.progress
 
     @abc.abstractmethod
     def plan(self, assignment: Assignment) -> Plan: ...
+
+    @abc.abstractmethod
+    def parsed(self, assignment: Assignment) -> Assignment | None:
+        """Amended until TensorRT's parser takes every segment; None if it never will."""
 
     @abc.abstractmethod
     def segment(self, assignment: Assignment, ops: Sequence[Op], results: Sequence[str]) -> Segment:
@@ -58,33 +67,48 @@ class Planner(abc.ABC):
         """The graph as the builder is to get it, once the precision is applied."""
 
     def spec_to_build(self, assignment: Assignment, segment: Segment) -> EngineSpec:
+        precision = self._precision.without(
+            {op.name for op in segment.ops if assignment[op].spared}
+        )
+        graph = precision.apply(segment.spec.graph, *self._evidence(assignment, segment))
+        return segment.spec.with_graph(self.tuned(graph))
+
+    def simulation(self, assignment: Assignment, segment: Segment) -> Simulation:
+        """Of a quantised precision, with a switch for every layer that is not pinned."""
+        precision = cast(Quantisation, self._precision)
+        layers = precision.layers(segment.spec.graph, *self._evidence(assignment, segment))
+        return Simulation(segment.spec, layers, precision.scheme.format, self.context.target.device)
+
+    def _evidence(
+        self, assignment: Assignment, segment: Segment
+    ) -> tuple[Feeds, Callable[[str], bool]]:
         pinned = {op.name for op in segment.ops if assignment[op].pin}
-        graph = self._precision.apply(
-            segment.spec.graph,
-            lambda: self._activations(segment),
+        return (
+            lambda label="Measuring ranges": self._activations(segment, label),
             lambda node: not pinned.isdisjoint(op_names_in(node)),
         )
-        return segment.spec.with_graph(self.tuned(graph))
 
     def with_built_precisions(
         self, assignment: Assignment, ops: Sequence[Op], census: PrecisionCensus
     ) -> Assignment:
         """With the precision that these ops have in the graph that was counted."""
-        notes, narrowed = (
-            self._precision.notes,
-            census.narrowed if self.recipe.is_low_precision else (),
-        )
-        return assignment.changed(
-            {
-                op: replace(
-                    assignment[op],
-                    precision=census.by_op.get(op.name, ""),
-                    is_narrowed=op.name in narrowed and not assignment[op].pin,
-                    precision_note=assignment[op].pin or notes.get(op.name, ""),
-                )
-                for op in ops
-            }
-        )
+        notes, recipe = self._precision.notes, self.recipe
+
+        def as_built(op: Op) -> Decision:
+            was, precision = assignment[op], census.by_op.get(op.name, "")
+            is_free = recipe.is_low_precision and not was.pin
+            return replace(
+                was,
+                precision=precision,
+                is_narrowed=is_free and op.name in census.narrowed,
+                is_quantised=is_free
+                and recipe.is_quantised
+                and precision in FORMATS
+                and not was.spared,
+                precision_note=was.pin or notes.get(op.name) or was.spared,
+            )
+
+        return assignment.changed({op: as_built(op) for op in ops})
 
     def read_outside(self, ops: Sequence[Op]) -> list[str]:
         """The results of these ops that the rest of the graph, or the caller, reads."""
@@ -123,5 +147,6 @@ class Planner(abc.ABC):
         return steps
 
 
-def step_of(segment: Segment, engine: Engine) -> EngineStep:
-    return EngineStep(engine, segment.feeds, segment.results, segment.ops)
+def step_of(segment: Segment, engine: Engine | Simulation) -> EngineStep:
+    # A program only ever runs the engines of a step that is made to be tried.
+    return EngineStep(cast(Engine, engine), segment.feeds, segment.results, segment.ops)

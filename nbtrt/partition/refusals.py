@@ -7,7 +7,7 @@ import torch
 from nbtrt.capture.reading import op_name
 from nbtrt.ir.assignment import Finding, Refusal
 from nbtrt.ir.graph import Graph, Op, OpOrigin
-from nbtrt.ir.onnx_graph import ONNX_TYPES
+from nbtrt.ir.onnx_graph import ONNX_TYPES, STORED_TYPES
 from nbtrt.ir.selection import Selection
 from nbtrt.shapes.ranges import Profile
 
@@ -82,6 +82,7 @@ def before_translation(op: Op, graph: Graph, profile: Profile, kept: Selection) 
             "it works in float64, which TensorRT would narrow to float32 unseen",
             "Cast to float32 if that precision is enough.",
         )
-    if unknown := dtypes - {*ONNX_TYPES, torch.complex64}:
+    has_codes = op.target is torch.ops.nbtrt.dequantise.default
+    if unknown := dtypes - {*(STORED_TYPES if has_codes else ONNX_TYPES), torch.complex64}:
         return Refusal(f"TensorRT has no {unknown.pop()}", "Cast to a float32 or int64 tensor.")
     return None

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 
 from nbtrt.backend.preflight import Target
 from nbtrt.capture.sandbox import Outcome
-from nbtrt.core.errors import AccuracyError
+from nbtrt.core.errors import AccuracyError, ExecutionError
 from nbtrt.core.report import Report
+from nbtrt.core.report_rows import RankedLayer
+from nbtrt.core.search import shortest_prefix
 from nbtrt.core.structure import TreeSpec
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.assignment import Assignment, Finding, Refusal
@@ -19,9 +21,11 @@ from nbtrt.partition.planner import Plan, Planner
 from nbtrt.pipeline import drift
 from nbtrt.pipeline.diagnosis import Diagnosis, MismatchLocator
 from nbtrt.pipeline.loop import Conversion
+from nbtrt.pipeline.ranking import LayerRanking
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.runtime.program import Program, Step
+from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
 from nbtrt.verify.reference import Sample
 
 
@@ -32,7 +36,9 @@ class ProgramConversion(Conversion):
     guard: InputGuard
     layout: TreeSpec  # of the result
     rounding: Tolerance  # what the arithmetic alone accounts for
+    inputs: VerificationInputs | None
     plan: Plan  # the last that was built
+    _layer_errors: dict[Op, float] | None = None  # of each quantised layer by itself, worst first
 
     def program(self, steps: Sequence[Step], target: Target | None = None) -> Program:
         return Program(
@@ -44,12 +50,45 @@ class ProgramConversion(Conversion):
         return CompiledModel(self.guard, program, Report("", ()), target, settings, {}, assignment)
 
     def build(self, assignment: Assignment) -> CompiledModel:
+        if self.planner.recipe.is_quantised and self._layer_errors is None:
+            assignment = self._mixed(assignment)
         self.plan = self.planner.plan(assignment)
         return self._compiled(self.program(self.plan.steps), self.plan.assignment)
+
+    def _mixed(self, assignment: Assignment) -> Assignment:
+        """With the worst layers spared, before anything is built."""
+        self._layer_errors, inputs = {}, self.inputs if self.context.settings.verify else None
+        if inputs is None or (parsed := self.planner.parsed(assignment)) is None:
+            return assignment
+        try:
+            ranking = LayerRanking(self.planner, parsed, self.guard.space, inputs.pooled)
+            spared = ranking.fewest_to_spare(self.new_accumulator().tolerance)
+        except ExecutionError:  # an op's fault, which verification traces
+            return parsed
+        self._layer_errors = ranking.errors
+        marked = parsed.changed({op: replace(parsed[op], is_quantised=True) for op in spared})
+        return marked.amended(map(self._too_coarse, spared))
+
+    def _too_coarse(self, op: Op) -> Finding:
+        error = (self._layer_errors or {}).get(op)
+        detail = f"{error:.1%} of the output's norm by itself" if error else "the layers add up"
+        return Finding(op, Refusal("it causes too much error", detail=detail))
+
+    def ranking(self) -> tuple[RankedLayer, ...]:
+        return tuple(
+            RankedLayer(at.module, at.op, at.line.source, error, self.plan.assignment[op].precision)
+            for op, error in (self._layer_errors or {}).items()
+            if (at := op.origin)
+        )
 
     def diagnose(
         self, compiled: CompiledModel, sample: Sample, outcome: Outcome | None, mismatch: str
     ) -> Diagnosis:
+        if sample.is_derived and self._is_due_to_quantisation(sample):
+            return Diagnosis(
+                note=f"On {sample.label}, an input that nbtrt derived, {mismatch}. Quantisation is "
+                "the cause: if real inputs have that size, add some to the calibration data."
+            )
         accumulator = self.new_accumulator()
         found = MismatchLocator(
             self.program(self.plan.steps),
@@ -76,10 +115,20 @@ class ProgramConversion(Conversion):
             if origin
             else None
         )
-        cure = judge and self._cure_for_drift(sample, where or "the output")
+        may_cure, alone = (
+            judge or self.planner.recipe.is_quantised,
+            replace(sample, is_pooled=False),
+        )
+        cure = may_cure and self._cure_for_drift([alone], where or "the output")
         if not cure:
             raise self.too_inaccurate(sample, mismatch, where or "the output")
         return Diagnosis(cure)
+
+    def cure_pooled(self, accumulator: AccuracyAccumulator, mismatch: str) -> Sequence[Finding]:
+        samples = self.inputs.pooled if self.inputs else []
+        if cure := self._cure_for_drift(samples, "the output"):
+            return cure
+        raise self.too_inaccurate(samples[0], mismatch, "the output")
 
     def too_inaccurate(self, sample: Sample, mismatch: str, where: str) -> AccuracyError:
         advice = (
@@ -93,10 +142,46 @@ class ProgramConversion(Conversion):
             "verify=False, .error_by_module() shows the error along the model."
         )
 
-    def _cure_for_drift(self, sample: Sample, where: str) -> list[Finding]:
-        """The fewest ops to pin to float32 or, if that is the precision, to keep in torch."""
+    @property
+    def _preview(self) -> Target:
+        return replace(self.context.target, gpu=None, device=torch.device("cpu"))
+
+    def _passes(self, findings: Iterable[Finding], samples: Sequence[Sample], on: Target) -> bool:
+        """Whether the last plan would, if it were so amended."""
+        assignment, accumulator = self.plan.assignment, self.new_accumulator()
+        if (steps := self.planner.trial(assignment.amended(findings), on)) is None:
+            return False
+        trial, judge = self._compiled(self.program(steps, on), assignment), accumulator.judge
+        for sample in samples:
+            outcome, comparison = accumulator.run(trial.clone(sample.engine), sample)
+            if comparison.mismatch and not (
+                judge and outcome and judge.accepts_but_for_padding(outcome.result, sample)
+            ):
+                return False
+            accumulator.pool(sample, outcome)
+        return not accumulator.pooled_mismatch
+
+    def _sparing_all(self) -> list[Finding]:
+        """A finding for each layer that is still quantised, the worst first."""
+        ops = dict.fromkeys([*(self._layer_errors or ()), *self.planner.graph.ops])
+        return [self._too_coarse(op) for op in ops if self.plan.assignment[op].is_quantised]
+
+    def _is_due_to_quantisation(self, sample: Sample) -> bool:
+        """As against a wrong translation, or a fault of the GPU's kernels."""
+        if not (findings := self._sparing_all()):
+            return False
+        is_gpus = self.context.target.gpu and self._passes((), [sample], self._preview)
+        return not is_gpus and self._passes(findings, [sample], self._preview)
+
+    def _cure_for_drift(self, samples: Sequence[Sample], where: str) -> list[Finding]:
+        """The fewest ops to spare, or else to pin to float32, or else to keep in torch."""
         planner, target, assignment = self.planner, self.context.target, self.plan.assignment
-        accumulator = self.new_accumulator()
+        # Builds are dear, so the preview is searched wherever it shows the same trouble.
+        on = target if target.gpu and self._passes((), samples, self._preview) else self._preview
+        if spared := self._sparing_all():
+            return shortest_prefix(
+                spared, lambda some: bool(some) and self._passes(some, samples, on)
+            )
         refusal = Refusal(
             "the model amplifies its rounding errors beyond the tolerance",
             "If that difference is acceptable, pass a wider rtol= or atol=.",
@@ -106,25 +191,12 @@ class ProgramConversion(Conversion):
         def findings(ops: Sequence[Op]) -> list[Finding]:
             return [Finding(op, refusal, skips_other_strategies=True) for op in ops]
 
-        def passes(ops: Sequence[Op], on: Target) -> bool:
-            if (steps := planner.trial(assignment.amended(findings(ops)), on)) is None:
-                return False
-            trial = self._compiled(self.program(steps, on), assignment).clone(sample.engine)
-            outcome, comparison = accumulator.run(trial, sample)
-            judge = accumulator.judge
-            return not comparison.mismatch or bool(
-                judge and outcome and judge.accepts_but_for_padding(outcome.result, sample)
-            )
-
-        # Builds are dear, so the preview is searched wherever it shows the same trouble.
-        preview = replace(target, gpu=None, device=torch.device("cpu"))
-        on = target if target.gpu and passes((), preview) else preview
         to_torch = planner.can_fall_back and not planner.recipe.is_low_precision
         ops = [op for op in planner.graph.ops if assignment[op].in_engine]
         cure = drift.cheapest_cure(
             planner.graph,
             [op for op in ops if to_torch or assignment[op].is_narrowed],
-            lambda some: passes(some, on),
+            lambda some: self._passes(findings(some), samples, on),
             drift.BUILD_TRIES if on.gpu else drift.PREVIEW_TRIES,
         )
         return findings(cure)

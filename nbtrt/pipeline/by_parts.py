@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,9 +23,10 @@ from nbtrt.core.errors import (
     TraceMismatchError,
 )
 from nbtrt.core.report import Report
-from nbtrt.core.report_rows import OpRow, SegmentRow, merged
+from nbtrt.core.report_rows import OpRow, SegmentRow, merged, ranked
+from nbtrt.core.spool import StoredCall
 from nbtrt.core.tolerance import Tolerance
-from nbtrt.ir.assignment import Assignment, Refusal
+from nbtrt.ir.assignment import Assignment, Finding, Refusal
 from nbtrt.ir.graph import OpOrigin
 from nbtrt.ir.selection import is_inside
 from nbtrt.partition import refusals
@@ -58,6 +59,11 @@ class _HasSideEffects(Exception):
     """A submodule could be captured, but the Python around it would miss what it changes."""
 
 
+class _PartsTooCoarse(Exception):
+    """The parts must be converted again, with fewer of their layers quantised."""
+
+
+_LEAST_NORM = 2e-3  # float16 itself errs by nearly this share of a norm
 _NOT_ONE_GRAPH = (CaptureError, TraceMismatchError, ShapeError, _HasSideEffects)
 
 
@@ -72,6 +78,33 @@ class PartwiseConversion(Conversion):
         self.small: set[str] = set()
         self.unreached: list[str] = []
         self._needs_calibration = recipe_for(context.settings.precision).needs_calibration
+        self._parts_settings = context.settings
+
+    def run(self, start: Assignment | None = None) -> CompiledModel:
+        while True:
+            try:
+                return super().run(start)
+            except _PartsTooCoarse:
+                self.parts = {}
+
+    def _hold_parts_closer(self, by: float) -> None:
+        """The errors of quantised parts add up. Raises _PartsTooCoarse if there is such a part."""
+        reports = [variant.report for variants in self.parts.values() for variant in variants]
+        settings = self._parts_settings
+        if not recipe_for(settings.precision).is_quantised:
+            return
+        limit = by * max((report.accuracy.norm_error or 0.0 for report in reports), default=0.0)
+        if limit < _LEAST_NORM or settings.atol is not None:
+            self._parts_settings = replace(self.context.settings, precision="fp16")
+        else:
+            self._parts_settings = replace(settings, rtol=limit)
+        raise _PartsTooCoarse
+
+    def cure_pooled(self, accumulator: AccuracyAccumulator, mismatch: str) -> Sequence[Finding]:
+        self._hold_parts_closer(
+            0.8 * (accumulator.tolerance.norm or 0) / accumulator.pooled.worst()[0]
+        )
+        raise self._too_inaccurate(self.inputs_to_check.pooled[0], mismatch)
 
     def first_assignment(self) -> Assignment:
         self._convert_parts()
@@ -92,7 +125,6 @@ class PartwiseConversion(Conversion):
             calls += self._one_axis_at_a_time()
         # These reach branches that the example does not take.
         calls += [samples.scaled(calls[0], factor) for factor in (-1, 0, 30)]
-        calibration = [call.placed_like(calls[0]) for call, _ in prepared.calibration]
         while True:
             settled = {*self.uncaptured, *self.small}
             candidates = [
@@ -106,7 +138,7 @@ class PartwiseConversion(Conversion):
                     self.module,
                     candidates,
                     calls,
-                    calibration,
+                    (batch.load().placed_like(calls[0]) for batch in prepared.calibration),
                     prepared.range_check().most_elements,
                 )
             if not found:
@@ -188,9 +220,13 @@ class PartwiseConversion(Conversion):
         ]
 
     def _convert(
-        self, path: str, calls: list[Call], calibration: list[Call], specs: list[dict[str, Spec]]
+        self,
+        path: str,
+        calls: list[Call],
+        calibration: list[StoredCall],
+        specs: list[dict[str, Spec]],
     ) -> list[CompiledModel]:
-        context, outer = self.context, self.prepared
+        context, outer = replace(self.context, settings=self._parts_settings), self.prepared
         source = type(outer.source)(self._submodule(path), calls, calibration)
         space = resolve(specs, calls[0].shapes)
         with context.stage("capture"):
@@ -214,7 +250,7 @@ class PartwiseConversion(Conversion):
     def new_accumulator(self) -> AccuracyAccumulator:
         context, dtypes = self.context, self.prepared.source.dtypes
         return self.prepared.accumulator(
-            rounding_of(context.settings.precision, dtypes, context.uses_tf32)
+            rounding_of(context.settings.precision, dtypes, context.uses_tf32), self.inputs_to_check
         )
 
     def diagnose(
@@ -227,7 +263,11 @@ class PartwiseConversion(Conversion):
             if not mismatch:
                 note = "The Python around the engines picks among near-ties, which count as equal."
                 return Diagnosis(note=note, expected=expected)
-        raise AccuracyError(
+        self._hold_parts_closer(0.5)
+        raise self._too_inaccurate(sample, mismatch)
+
+    def _too_inaccurate(self, sample: Sample, mismatch: str) -> AccuracyError:
+        return AccuracyError(
             f"{self.describe(sample, mismatch)} Keep the submodule behind it in torch with "
             f"torch_modules= (--torch-modules); converted: {', '.join(self.parts)}."
         )
@@ -255,7 +295,13 @@ class PartwiseConversion(Conversion):
         with self.context.stage("verify"):
             trace = trace_ops(self.module, self.prepared.example.call, self.parts)
         rows, segments = merged(self._rows(trace)), tuple(self._segments(trace))
-        return Report(self.prepared.source.name, rows, segments, notices=tuple(self._notices()))
+        ranking = ranked(
+            layer.inside(path)
+            for path, found in self.parts.items()
+            for layer in found[0].report.ranking
+        )
+        name, notices = self.prepared.source.name, tuple(self._notices())
+        return Report(name, rows, segments, notices=notices, ranking=ranking)
 
     def _refusal(self, origin: OpOrigin) -> Refusal:
         if self.prepared.kept(origin):

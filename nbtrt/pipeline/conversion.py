@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 
-from nbtrt.backend.build_context import Progress, build_context
+from nbtrt.backend.build_context import build_context
 from nbtrt.backend.machine import this_machine
-from nbtrt.backend.preflight import choose_target
+from nbtrt.backend.preflight import choose_target, for_formats
 from nbtrt.core import log_capture
 from nbtrt.core.errors import OptionError
 from nbtrt.core.formatting import percent
+from nbtrt.core.progress import Progress
 from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings
+from nbtrt.ir.quantised import FORMATS
+from nbtrt.pipeline.calibration_data import blaming_bad_batches
 from nbtrt.pipeline.source import ModelSource
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
@@ -61,6 +64,10 @@ def convert_in(
     report_only: bool = False,
 ) -> CompiledModel:
     started, recipe = time.perf_counter(), recipe_for(settings.precision)
+    asked, formats = settings, source.formats
+    if formats and recipe.is_quantised and not source.calibration:
+        # It has its scales, so all that is left is to narrow what lies between its layers.
+        settings, recipe = replace(settings, precision="fp16"), recipe_for("fp16")
     if recipe.needs_calibration and not source.calibration:
         raise OptionError(
             f"{settings.precision.upper()} needs data to set its scales from. Pass calibration= "
@@ -68,11 +75,15 @@ def convert_in(
             "model will see."
         )
     dtypes = recipe.engine_dtypes(source.dtypes)
-    target = choose_target(this_machine(), settings, dtypes, source.device)
-    with build_context(settings, target, progress) as context:
+    target = for_formats(choose_target(this_machine(), settings, dtypes, source.device), formats)
+    with (
+        build_context(settings, target, progress) as context,
+        blaming_bad_batches(source.model, source.example, source.calibration),
+    ):
         compiled = source.convert(context, space, report_only)
-    report = replace(compiled.report, precision=settings.precision)
-    missed = _missed_precision(report) if recipe.is_low_precision else ()
+    report = replace(compiled.report, precision=asked.precision)
+    is_asked = recipe.is_low_precision and (asked.precision in FORMATS or not formats)
+    missed = _missed_precision(report) if is_asked else ()
     compiled.report = replace(
         report,
         shapes=tuple(compiled.guard.space.as_text()),
@@ -80,6 +91,7 @@ def convert_in(
         builder=target.builder,
         executor=target.executor,
         hardware=target.hardware,
+        targets=target.capabilities,
         notices=tuple(dict.fromkeys((*report.notices, *missed))),
         log=tuple(dict.fromkeys(context.log))[-_LOG_LINES:],
         builds=context.builder.builds,
@@ -95,7 +107,7 @@ def _missed_precision(report: Report) -> Iterator[str]:
         return
     is_listed = any(row.precision_note or row.status == "torch" for row in report.ops)
     yield f"Only {percent(share)} of FLOPs run in {report.precision}, the precision asked for. " + (
-        "The report lists what was kept in float32 or in torch, and why."
+        "The report lists what was kept in a wider precision or in torch, and why."
         if is_listed
         else "The other ops gain nothing from it, or already have another low precision."
     )

@@ -169,10 +169,25 @@ class MismatchLocator:
             pairs = [(pairs[0][0], pairs[0][1]), (picked, pairs[0][1])]
             if not op.argument("sorted"):
                 pairs = [tuple(x.sort(op.argument("dim")).values for x in pair) for pair in pairs]  # type: ignore[misc]
+        if quantises(op, self.graph):  # a near-tie may go either way
+            pairs = [(pairs[0][0], self._nearest_rounding(op, replay, *pairs[0]))]
         own = Tolerance(self.rounding.rtol, self.rounding.share * _OWN_SHARE, rms=self.rounding.rms)
         slack = _cancellation([values[name] for name in op.inputs])
         gaps = (_inner_gap(a, b, own, slack) for a, b in pairs)
         return next(filter(None, gaps), None)
+
+    def _nearest_rounding(
+        self, op: Op, replay: Replay, ours: torch.Tensor, theirs: torch.Tensor
+    ) -> torch.Tensor:
+        """Our result, as far as the op gives it on an input that is off by mere rounding."""
+        name, room = op.inputs[0], self.rounding.rtol * peak(theirs)
+        low, high = (
+            call_op(op, replay.values | {name: replay.values[name] + x}, replay.sizes, ours.device)[
+                0
+            ]
+            for x in (-room, room)
+        )
+        return ours.clamp(low, high)
 
     def _follow(self, replay: Replay) -> Diagnosis:
         """Run torch again, but adopt the engines' result at each near-tie."""
@@ -183,7 +198,8 @@ class MismatchLocator:
         def after_op(op: Op, values: Values, sizes: dict[str, Any]) -> None:
             theirs = {name: replay.values[name] for name in op.results if name in replay.values}
             differing = [n for n, x in theirs.items() if _inner_gap(x, values[n], self.tolerance)]
-            if not differing:
+            # Turned near-ties of a quantiser are each slight, but every one turns more of the next.
+            if not (differing or (theirs and quantises(op, self.graph))):
                 return
             slack = _cancellation([values[name] for name in op.inputs]) * (
                 self.tolerance.atol is None
@@ -191,7 +207,7 @@ class MismatchLocator:
             cancels = not any(
                 _inner_gap(theirs[n], values[n], self.tolerance, slack) for n in differing
             )
-            is_discrete = _is_stepped(op) or not all(
+            is_discrete = _is_stepped(op, self.graph) or not all(
                 values[n].is_floating_point() for n in op.results
             )
             if off.isdisjoint(op.inputs) and (is_discrete or cancels):
@@ -222,7 +238,7 @@ class MismatchLocator:
             op
             for op in self.graph.ops
             if not all(self.graph.types[n].dtype.is_floating_point for n in op.results)
-            or _is_stepped(op)
+            or _is_stepped(op, self.graph)
         ]
         after = {name for op in self.graph.downstream(stepped) for name in op.results}
         shared = (real.values.keys() & exposed.values.keys()) - after - self.graph.constants.keys()
@@ -248,8 +264,16 @@ class MismatchLocator:
         return Diagnosis(drifting=self.graph.ops[-1])
 
 
-def _is_stepped(op: Op) -> bool:
-    return op.origin is not None and op.origin.op.removeprefix("aten.").lower() in _STEPPED
+def quantises(op: Op, graph: Graph) -> bool:
+    """Whether it rounds an activation to codes. In an ONNX file, DQ stands for the pair."""
+    is_pair = str(op.target) == "dequantizelinear" and op.target.is_pair
+    is_rounding = is_pair or op.target is torch.ops.nbtrt.fake_quantise.default
+    return is_rounding and op.inputs[0] not in graph.constants
+
+
+def _is_stepped(op: Op, graph: Graph) -> bool:
+    name = op.origin.op.removeprefix("aten.").lower() if op.origin else ""
+    return name in _STEPPED or quantises(op, graph)
 
 
 def _cancellation(inputs: Sequence[torch.Tensor]) -> float:

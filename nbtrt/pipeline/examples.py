@@ -1,17 +1,13 @@
-"""Checks and copies the calls that the user gives as examples or as calibration data."""
+"""Checks and copies the calls that the user gives as examples."""
 
 from __future__ import annotations
-
-import itertools
-from collections.abc import Iterable
-from typing import Any
 
 import torch
 
 from nbtrt.capture.snapshot import with_own_objects
-from nbtrt.core.calls import Call, describe
+from nbtrt.core.calls import Call
 from nbtrt.core.errors import OptionError, ShapeError
-from nbtrt.core.limits import MAX_CALIBRATION_BATCHES, MAX_RANK
+from nbtrt.core.limits import MAX_RANK
 from nbtrt.objects.state import Fingerprint
 
 
@@ -45,19 +41,3 @@ def same_form(example: Call, other: Call) -> Call:
                 "Convert once for each kind of call."
             )
     return example.with_tensors(other.leaves[name] for name in example.tensors)
-
-
-def calibration_calls(example: Call, items: Any) -> list[Call]:
-    """Batches of a DataLoader or any iterable, as calls on the CPU."""
-    if isinstance(items, torch.Tensor):
-        items = [items]
-    if not isinstance(items, Iterable) or isinstance(items, str | bytes):
-        raise OptionError(
-            f"calibration must be a DataLoader or another iterable of inputs such as "
-            f"{describe(example.tensors)}; got {type(items).__name__}."
-        )
-    batches = itertools.islice(items, MAX_CALIBRATION_BATCHES)
-    calls = [example.like(item).copy(torch.device("cpu")) for item in batches]
-    if not calls:
-        raise OptionError("calibration is empty. If it is a generator, it may be used up already.")
-    return calls

@@ -45,6 +45,10 @@ class Conversion(abc.ABC):
         """Findings, or a note on why the result is right after all. With neither, it raises."""
 
     @abc.abstractmethod
+    def cure_pooled(self, accumulator: AccuracyAccumulator, mismatch: str) -> Sequence[Finding]:
+        """For a quantised model that passes on each call, but not on all together. It may raise."""
+
+    @abc.abstractmethod
     def report(self, compiled: CompiledModel) -> Report: ...
 
     def check_further(self, compiled: CompiledModel, accumulator: AccuracyAccumulator) -> None:  # noqa: B027
@@ -95,6 +99,9 @@ class Conversion(abc.ABC):
                 if outcome and diagnosis.expected is not None:
                     comparison = accumulator.compare(outcome.result, sample, diagnosis.expected)
             accumulator.add(sample, comparison, note)
+            accumulator.pool(sample, None if note else outcome)
+        if mismatch := accumulator.pooled_mismatch:
+            return self.cure_pooled(accumulator, mismatch)
         self.check_further(compiled, accumulator)
         engines = compiled.body.engines
         for engine in engines:

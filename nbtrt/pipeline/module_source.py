@@ -13,6 +13,7 @@ from torch import nn
 
 from nbtrt.backend.build_context import BuildContext, build_context
 from nbtrt.capture.lines import line_of
+from nbtrt.capture.quantisers import formats_in
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import (
     CaptureError,
@@ -137,6 +138,10 @@ class ModuleSource(ModelSource):
     def dtypes(self) -> set[torch.dtype]:
         """Of the weights, or for a model without any, of the inputs."""
         return {x.dtype for x in self.model.parameters() if x.dim() > 1} or super().dtypes
+
+    @property
+    def formats(self) -> set[str]:
+        return formats_in(self.model)
 
     def other_dtype(self, settings: Settings) -> torch.dtype:
         recipe = recipe_for(settings.precision)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from nbtrt.core import torch_private
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.core.errors import NbtrtError
 from nbtrt.core.formatting import without_addresses
+from nbtrt.core.spool import Spool, StoredCall
 from nbtrt.core.structure import flatten
 from nbtrt.ir.flops import flops
 from nbtrt.ir.graph import OpOrigin, walk
@@ -57,7 +59,7 @@ class CallGroup:
 
     first_of_shape: dict[object, Call] = field(default_factory=dict)
     shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
-    calibration: list[Call] = field(default_factory=list)
+    calibration: list[StoredCall] = field(default_factory=list)
 
 
 def outermost_calls(
@@ -70,7 +72,7 @@ def outermost_calls(
     """The calls of those submodules that no other of them is running around."""
     found: dict[str, dict[object, CallGroup]] = defaultdict(dict)
     running: list[Call | None] = []
-    calibrating = False
+    calibrating, spool = False, functools.cache(Spool)
 
     def enter(path: str, args: Any, kwargs: Any) -> None:
         is_wanted = not running and not torch_private.is_differentiating()
@@ -84,7 +86,7 @@ def outermost_calls(
         uses = found[path].setdefault(_form_of(call), CallGroup())
         uses.shapes.append(call.shapes)
         if calibrating:
-            uses.calibration.append(call.copy(torch.device("cpu")))
+            uses.calibration.append(spool().store(call))
         uses.first_of_shape.setdefault(tuple(call.shapes.values()), call)
 
     watched = {path: module.get_submodule(path) for path in paths}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,13 +12,16 @@ import torch
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import ShapeError, TraceMismatchError
 from nbtrt.core.formatting import format_shapes
+from nbtrt.core.progress import Progress, counted
 from nbtrt.core.settings import Settings
+from nbtrt.core.spool import Spool
+from nbtrt.core.structure import tensors_in
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.graph import Graph
 from nbtrt.ir.selection import Selection
 from nbtrt.pipeline.source import ModelSource
-from nbtrt.precision.calibration import fitted
-from nbtrt.precision.recipe import recipe_for
+from nbtrt.precision.calibration import Batch, fitted, is_held_out
+from nbtrt.precision.recipe import Recipe, recipe_for
 from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point
@@ -25,12 +29,14 @@ from nbtrt.shapes.space import ShapeSpace
 from nbtrt.verify import budget
 from nbtrt.verify.allowed import OverBudget, RangeCheck, Unchecked
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
+from nbtrt.verify.norms import in_view_of
 from nbtrt.verify.reference import Sample, run_original
 from nbtrt.verify.rounding import RoundingJudge
 from nbtrt.verify.side_effects import SideEffects
 from nbtrt.verify.tolerance import rounding_of, tolerance_for
 
-_CALIBRATION_CHECKS, _FURTHER_CHECKS = 4, 8
+_CALIBRATION_CHECKS, _FURTHER_CHECKS, _REAL_SHAPES = 16, 8, 32
+_CHECKED_ELEMENTS = 2**25  # in the inputs and results of the calibration batches that are kept
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class PreparedModel:
     example: Sample
     effects: SideEffects
     exact_tolerance: Tolerance  # between two runs in torch
-    calibration: list[tuple[Call, Point]]
+    calibration: list[Batch]
     notices: tuple[str, ...] = ()
 
     @classmethod
@@ -65,7 +71,13 @@ class PreparedModel:
             label, call = "the example, resized", _resized_example(source, space, point)
         effects = source.observe(call, exact, _other_calls(call, point, space))
         example = Sample(label, call, point, effects.outcome)
-        batches = fitted(source.calibration, replace(space, condition=True))
+        stored = source.calibration
+        if not stored and recipe_for(settings.precision).is_quantised:  # weights alone need no data
+            further = [
+                other for other in source.calls[1:] if space.point_of(other.shapes) is not None
+            ]
+            stored = list(map(Spool().store, dict.fromkeys([call, *further])))
+        batches = fitted(stored, replace(space, condition=True))
         return cls(source, settings, space, kept, pinned, example, effects, exact, batches)
 
     def at(self, sample: Sample) -> PreparedModel:
@@ -76,14 +88,20 @@ class PreparedModel:
 
     def within(self, space: ShapeSpace, traced: Sample) -> PreparedModel:
         """For a part of its space, with a real call for an example if one lies there."""
-        batches = [(call, p) for call, p in self.calibration if space.point_of(call.shapes)]
+        batches = [batch for batch in self.calibration if space.point_of(batch.shapes)]
         examples = (self.example, *self._further_examples(space), traced)
         example = next((s for s in examples if space.point_of(s.call.shapes)), None)
-        if not example or (recipe_for(self.settings.precision).needs_calibration and not batches):
+        if not example or (self._recipe.needs_calibration and not batches):
             raise TraceMismatchError(
                 f"it takes another path within {space.as_text()[0]}, and no real call lies there"
             )
+        if self._recipe.is_quantised and not batches:
+            batches = fitted([Spool().store(example.call)], space)
         return replace(self, space=space, example=example, calibration=batches)
+
+    @property
+    def _recipe(self) -> Recipe:
+        return recipe_for(self.settings.precision)
 
     def guard(self, device: torch.device) -> InputGuard:
         call = self.example.call
@@ -91,27 +109,41 @@ class PreparedModel:
         guard.key_order = call.key_order if self.effects.reads_key_order else None
         return guard
 
-    def accumulator(self, rounding: Tolerance) -> AccuracyAccumulator:
+    def accumulator(
+        self, rounding: Tolerance, inputs: VerificationInputs | None
+    ) -> AccuracyAccumulator:
         """The user's own tolerance, and a quantised model's, leave no room for a judge."""
         tolerance, dtype = (
             tolerance_for(self.settings, rounding),
             self.source.other_dtype(self.settings),
         )
+        if inputs and inputs.pooled:
+            tolerance = in_view_of(tolerance, (sample.expected.result for sample in inputs.pooled))
         judge = RoundingJudge(tolerance, self.source.model, dtype) if tolerance.slight else None
         return AccuracyAccumulator(tolerance, judge)
 
     def calls_to_measure(
-        self, inputs: VerificationInputs, graph: Graph | None
-    ) -> list[tuple[Call, Point]]:
+        self, inputs: VerificationInputs, graph: Graph | None, label: str, progress: Progress
+    ) -> Iterator[tuple[Call, Point]]:
         """Those on which a precision is calibrated, or each node's values are measured."""
-        if recipe_for(self.settings.precision).needs_calibration:
-            return self.calibration
-        return [*self.calibration, *inputs.small_calls(graph)]
+        for batch in counted(self.calibration, f"{label}, batch", len(self.calibration), progress):
+            yield batch.load(), batch.point
+        yield from () if self._recipe.is_quantised else inputs.small_calls(graph)
+
+    @functools.cached_property
+    def _one_of_each_shape(self) -> list[Call]:
+        """Of the calibration data; if there are many, from the least to the greatest in steps."""
+        batches = list({str(batch.shapes): batch for batch in self.calibration}.values())
+        if len(batches) > _REAL_SHAPES:
+            batches.sort(key=lambda batch: sum(map(math.prod, batch.shapes.values())))
+            last = len(batches) - 1
+            batches = [batches[last * i // (_REAL_SHAPES - 1)] for i in range(_REAL_SHAPES)]
+        return [batch.load() for batch in batches]
 
     def range_check(self, graph: Graph | None = None) -> RangeCheck:
         # With a graph, the cost of a size is known before it is tried.
         limit = budget.tensor_limit(budget.UTMOST_SHARE if graph else 1)
-        calls = [*dict.fromkeys(self.source.calls), *(call for call, _ in self.calibration)]
+        calls = [*dict.fromkeys(self.source.calls), *self._one_of_each_shape]
         return RangeCheck(
             self.source.model,
             self.example.call,
@@ -130,15 +162,14 @@ class PreparedModel:
         self, graph: Graph | None, witnesses: Sequence[Point] = ()
     ) -> VerificationInputs:
         check = self.range_check(graph)
-        if recipe_for(self.settings.precision).needs_calibration:
+        if self._recipe.is_quantised:
             return self._calibration_inputs(check, graph, witnesses)
         further = self._further_examples(self.space)
         return VerificationInputs.of(check, [self.example, *further], graph, witnesses)
 
     def _further_examples(self, space: ShapeSpace) -> Iterator[Sample]:
         """The user's other calls; and of the calibration data, a batch of each further shape."""
-        shapes = {str(call.shapes): call for call, _ in self.calibration}
-        calls = [*dict.fromkeys(self.source.calls)][1:] + list(shapes.values())
+        calls = [*dict.fromkeys(self.source.calls)][1:] + self._one_of_each_shape
         placed = ((call, space.point_of(call.shapes)) for call in calls)
         usable = [(c, p) for c, p in placed if p is not None and not c.is_derived]
         for call, point in usable[:_FURTHER_CHECKS]:
@@ -148,16 +179,30 @@ class PreparedModel:
         self, check: RangeCheck, graph: Graph | None, witnesses: Sequence[Point]
     ) -> VerificationInputs:
         """A quantised model is right only on data like the calibration's, not on a random one."""
-        batches = self.calibration[:: -(len(self.calibration) // -_CALIBRATION_CHECKS)]
-        given = [self._sample("calibration data", call, point) for call, point in batches]
+        held_out = [batch for n, batch in enumerate(self.calibration) if is_held_out(n)]
+        label = "held-out calibration data" if held_out else "calibration data"
+        given, elements = [], 0
+        for batch in _spread(held_out or self.calibration)[:_CALIBRATION_CHECKS]:
+            given.append(replace(self._sample(label, batch.load(), batch.point), is_pooled=True))
+            kept = (*given[-1].call.tensors.values(), *tensors_in(given[-1].expected.result))
+            if (elements := elements + sum(x.numel() for x in kept)) > _CHECKED_ELEMENTS:
+                break
         check = replace(check, example=given[0].call, vary=False)
         inputs_to_check = VerificationInputs.of(check, given, graph, witnesses)
         del inputs_to_check.pending[0]
-        inputs_to_check.notes.append(
-            f"{self.settings.precision.upper()} was checked on calibration data; judge it on "
-            "held-out data too."
-        )
+        if not held_out:
+            inputs_to_check.notes.append(
+                f"{self.settings.precision.upper()} was fitted to one batch and checked on the "
+                "same, so other data may fare worse. Pass several in calibration=, and some are "
+                "held out."
+            )
         return inputs_to_check
+
+
+def _spread(batches: list[Batch]) -> list[Batch]:
+    """In an order of which any start covers the whole, as data is often sorted."""
+    places = sorted(range(len(batches)), key=lambda place: f"{place:016b}"[::-1])
+    return [batches[place] for place in places]
 
 
 def _resized_example(source: ModelSource, space: ShapeSpace, point: Point) -> Call:

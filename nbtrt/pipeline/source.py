@@ -15,6 +15,7 @@ from nbtrt.core.calls import Call
 from nbtrt.core.errors import ShapeError
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings
+from nbtrt.core.spool import StoredCall
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.selection import Selection
 from nbtrt.runtime.compiled import CompiledModel
@@ -44,7 +45,7 @@ class ModelSource(abc.ABC):
 
     model: Any  # a callable, of the subclass's kind; its results are the reference
     calls: list[Call]  # the example first
-    calibration: list[Call] = field(default_factory=list)
+    calibration: list[StoredCall] = field(default_factory=list)
     name: str = ""
     notices: list[str] = field(default_factory=list)
     port_names: tuple[Sequence[str], Sequence[str]] = ((), ())  # for the ONNX inputs and outputs
@@ -73,6 +74,11 @@ class ModelSource(abc.ABC):
     @property
     def dtypes(self) -> set[torch.dtype]:
         return {x.dtype for x in self.example.tensors.values()}
+
+    @property
+    def formats(self) -> set[str]:
+        """Those that the model is quantised to already, such as "int8"."""
+        return set()
 
     def other_dtype(self, settings: Settings) -> torch.dtype | None:
         """The dtype in which the model shows how much rounding a conversion may add, if any."""

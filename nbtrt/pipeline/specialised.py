@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from nbtrt.backend.build_context import BuildContext
 from nbtrt.core.report import Report
-from nbtrt.core.report_rows import Accuracy, OpRow, merged
+from nbtrt.core.report_rows import Accuracy, OpRow, merged, ranked
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.tracing import Specialisation, specialisations
 from nbtrt.pipeline.whole import WholeConversion
@@ -58,12 +58,15 @@ def joined(reports: Sequence[Report]) -> Report:
         worst(error for v in verdicts for error in v.outputs),
         tuple(check for v in verdicts for check in v.checks),
         tuple(dict.fromkeys(note for v in verdicts for note in v.notes)),
+        max((v.norm_error for v in verdicts if v.norm_error is not None), default=None),
+        verdicts[0].norm_limit,
     )
     return replace(
         reports[0],
         ops=merged(_distinct_rows(reports)),
         segments=tuple(segment for report in reports for segment in report.segments),
         accuracy=accuracy,
+        ranking=ranked(layer for report in reports for layer in report.ranking),
         notices=tuple(dict.fromkeys(notice for report in reports for notice in report.notices)),
     )
 

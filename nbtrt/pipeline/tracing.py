@@ -252,6 +252,6 @@ def _tied(prepared: PreparedModel, graph: Graph) -> PreparedModel | None:
         prepared,
         space=space,
         example=replace(prepared.example, point=point),
-        calibration=fitted(prepared.source.calibration, space),
+        calibration=fitted([*dict.fromkeys(b.stored for b in prepared.calibration)], space),
         notices=(*prepared.notices, *notices),
     )

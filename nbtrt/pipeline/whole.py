@@ -14,6 +14,7 @@ from nbtrt.capture.attention import restate_attention
 from nbtrt.capture.running import reference_mode
 from nbtrt.capture.sandbox import Outcome, sandbox
 from nbtrt.core.errors import TraceMismatchError, UnsupportedError, first_line
+from nbtrt.core.progress import Progress
 from nbtrt.core.report import Report, unfused_attention_notice
 from nbtrt.core.report_rows import OpRow
 from nbtrt.core.structure import ResultAndArguments
@@ -24,11 +25,12 @@ from nbtrt.partition import refusals, rows
 from nbtrt.partition.graph_planner import GraphPlanner
 from nbtrt.partition.translations import with_every_strategy
 from nbtrt.pipeline.accuracy_fallback import ProgramConversion
-from nbtrt.pipeline.diagnosis import Diagnosis
+from nbtrt.pipeline.diagnosis import Diagnosis, quantises
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.tracing import Specialisation
 from nbtrt.pipeline.verdicts import verdict_key
 from nbtrt.precision import calibration
+from nbtrt.precision.recipe import recipe_for
 from nbtrt.rewrites import registry
 from nbtrt.rewrites.division import ROUNDED_DIVISIONS
 from nbtrt.runtime.compiled import CompiledModel
@@ -46,6 +48,7 @@ class WholeConversion(ProgramConversion):
     """Raises TraceMismatchError if the graph proves wrong."""
 
     planner: GraphPlanner
+    inputs: VerificationInputs
 
     def __init__(self, context: BuildContext, traced: Specialisation) -> None:
         prepared, graph, edges = traced.prepared, traced.graph, traced.edges
@@ -65,7 +68,7 @@ class WholeConversion(ProgramConversion):
         self._profiles = with_data_ranges(graph, prepared.space.profiles)
         self._labels = port_labels(graph, self.layout, *prepared.source.port_names)
         # Not a method: the planner would then keep this object, and its weights, in a cycle.
-        feeds = functools.partial(_segment_feeds, prepared, graph, self.inputs)
+        feeds = functools.partial(_segment_feeds, prepared, graph, self.inputs, context.progress)
         self.planner = GraphPlanner(context, graph, feeds, self._profiles, self._labels)
 
     def _is_chosen(self, op: Op) -> bool:
@@ -120,7 +123,7 @@ class WholeConversion(ProgramConversion):
         return self.inputs
 
     def new_accumulator(self) -> AccuracyAccumulator:
-        return self.prepared.accumulator(self.rounding)
+        return self.prepared.accumulator(self.rounding, self.inputs)
 
     def verdict_key(self, compiled: CompiledModel) -> str:
         program, tolerance = self.program(self.plan.steps), self.new_accumulator().tolerance
@@ -132,12 +135,16 @@ class WholeConversion(ProgramConversion):
         """If the graph itself, run in torch, differs from the module, no engine is at fault."""
 
         tensors, device = list(sample.call.tensors.values()), self.prepared.source.device
+        tolerance = self.prepared.exact_tolerance
+        if any(quantises(op, self.graph) for op in self.graph.ops):
+            # Each was compared with the model's own quantiser, but may turn other near-ties.
+            tolerance = recipe_for("fp8").tolerance
         try:
             with reference_mode():
                 result = self.layout.build(
                     iter(run_graph(self.graph, tensors, sample.point, device))
                 )
-            gap = compare(result, sample.expected.result, self.prepared.exact_tolerance).mismatch
+            gap = compare(result, sample.expected.result, tolerance).mismatch
         except (RuntimeError, IndexError) as error:
             gap = first_line(error)
         if gap:
@@ -170,10 +177,11 @@ class WholeConversion(ProgramConversion):
         op_rows = rows.op_rows(self.graph, self.plan.assignment, work)
         self._refuse_blockers(op_rows)
         segments = rows.segment_rows(self.graph, self.plan.steps, work, self._labels)
-        return Report(self.prepared.source.name, op_rows, segments, notices=tuple(self._notices()))
+        name, notices = self.prepared.source.name, tuple(self._notices())
+        return Report(name, op_rows, segments, notices=notices, ranking=self.ranking())
 
     def _notices(self) -> Iterator[str]:
-        yield from self.prepared.notices
+        yield from (*self.prepared.notices, *self.graph.notices)
         for op in self.graph.ops:
             problem = self.plan.assignment[op].first_failure
             if problem and registry.converter_for(op.target):
@@ -199,7 +207,12 @@ class WholeConversion(ProgramConversion):
 
 
 def _segment_feeds(
-    prepared: PreparedModel, graph: Graph, inputs: VerificationInputs, segment: Segment
+    prepared: PreparedModel,
+    graph: Graph,
+    inputs: VerificationInputs,
+    progress: Progress,
+    segment: Segment,
+    label: str,
 ) -> Iterator[dict[str, np.ndarray]]:
-    calls = prepared.calls_to_measure(inputs, graph)
+    calls = prepared.calls_to_measure(inputs, graph, label, progress)
     return calibration.segment_inputs(graph, segment, calls, prepared.source.device)

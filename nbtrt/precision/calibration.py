@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,59 +12,86 @@ from nbtrt.backend.preview import to_numpy
 from nbtrt.capture.running import reference_mode
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import OptionError
+from nbtrt.core.spool import StoredCall
 from nbtrt.ir.graph import Graph, Value
-from nbtrt.ir.interpreter import resolve, run_op
+from nbtrt.ir.interpreter import last_uses, resolve, run_op
 from nbtrt.shapes import samples
 from nbtrt.shapes.mismatch import explain_mismatch
 from nbtrt.shapes.ranges import Point
-from nbtrt.shapes.space import ShapeSpace
+from nbtrt.shapes.space import Shapes, ShapeSpace
 from nbtrt.translate.assembly import Segment
 
+_GOLDEN_RATIO = 0.6180339887
 
-def fitted(calls: Sequence[Call], space: ShapeSpace) -> list[tuple[Call, Point]]:
-    """The batches at sizes that the profiles allow: a DataLoader's are rarely the engine's."""
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A stored call, or some of its rows, at sizes that the profiles allow."""
+
+    stored: StoredCall
+    shapes: Shapes
+    point: Point
+    first_row: int = 0
+
+    def load(self) -> Call:
+        call = self.stored.load()
+        if call.shapes == self.shapes:
+            return call
+        tensors = (
+            x if x.shape == shape else x[self.first_row : self.first_row + shape[0]]
+            for x, shape in zip(call.tensors.values(), self.shapes.values(), strict=True)
+        )
+        return samples.resized(call.with_tensors(tensors), self.shapes)
+
+
+def is_held_out(number: int) -> bool:
+    """A quarter of the batches, from the second on, with no period that the data could share."""
+    return 0.5 <= number * _GOLDEN_RATIO % 1 < 0.75
+
+
+def fitted(calls: Sequence[StoredCall], space: ShapeSpace) -> list[Batch]:
+    """A DataLoader's batch size is rarely the engine's."""
     found = []
-    for call in calls:
-        for piece in _pieces(call, space):
-            point = space.point_of(piece.shapes)
-            if point is None:
+    for number, stored in enumerate(calls, 1):
+        for first_row, shapes in _pieces(stored.shapes, space):
+            if (point := space.point_of(shapes)) is None:
                 raise OptionError(
-                    f"A calibration batch does not fit. {explain_mismatch(space, piece.shapes)[0]} "
-                    "Only axis 0 may differ: resize the data, or widen --shape."
+                    f"Calibration batch {number} does not fit. "
+                    f"{explain_mismatch(space, shapes)[0]} Only axis 0 may differ: resize the "
+                    "data, or widen --shape."
                 )
-            found.append((piece, point))
+            found.append(Batch(stored, shapes, point, first_row))
     return found
 
 
-def _pieces(call: Call, space: ShapeSpace) -> Iterator[Call]:
-    batched = {name: x for name, x in call.tensors.items() if x.dim()}
-    if space.point_of(call.shapes) is not None or not batched:
-        yield call
+def _pieces(shapes: Shapes, space: ShapeSpace) -> Iterator[tuple[int, Shapes]]:
+    batched = {name: shape for name, shape in shapes.items() if shape}
+    if space.point_of(shapes) is not None or not batched:
+        yield 0, shapes
         return
-    first, axis = next((len(x), space.axes[name][0]) for name, x in batched.items())
-    size = space.profiles[0][axis].nearest(first) if isinstance(axis, str) else axis
-    size = size if isinstance(size, int) else first
-    for start in range(0, first, max(size, 1)):
-        rows = {n: x[start : start + size] for n, x in batched.items() if len(x) == first}
-        piece = call.with_tensors((call.tensors | rows).values())
-        yield samples.resized(
-            piece, piece.shapes | {n: (size, *x.shape[1:]) for n, x in rows.items()}
-        )
+    rows, axis = next((shape[0], space.axes[name][0]) for name, shape in batched.items())
+    size = space.profiles[0][axis].nearest(rows) if isinstance(axis, str) else axis
+    size = size if isinstance(size, int) else rows
+    cut = {name: (size, *shape[1:]) for name, shape in batched.items() if shape[0] == rows}
+    for first_row in range(0, rows, max(size, 1)):
+        yield first_row, {**shapes, **cut}
 
 
 def segment_inputs(
-    graph: Graph, segment: Segment, batches: Sequence[tuple[Call, Point]], device: torch.device
+    graph: Graph, segment: Segment, calls: Iterable[tuple[Call, Point]], device: torch.device
 ) -> Iterator[dict[str, np.ndarray]]:
     wanted = {feed.name for feed in segment.feeds if isinstance(feed, Value)}
     before = graph.upstream(op for op in graph.ops if op.binds or wanted.intersection(op.results))
-    read = wanted.union(*(op.inputs for op in before))
+    read, unneeded = wanted.union(*(op.inputs for op in before)), last_uses(before, wanted)
     constants = {name: x.to(device) for name, x in graph.constants.items() if name in read}
-    for call, point in batches:
+    for call, point in calls:
         values = {n: x.to(device) for n, x in (constants | call.tensors).items()}
         sizes = dict(point)
         with reference_mode():
-            for op in before:
+            for op, names in zip(before, unneeded, strict=True):
                 run_op(op, values, sizes, device)
+                for name in names:
+                    del values[name]
         feed = {}
         for source, port in zip(segment.feeds, segment.spec.inputs, strict=True):
             tensor = torch.as_tensor(resolve(source, values, sizes, device))

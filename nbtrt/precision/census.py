@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import onnx_ir as ir
 import torch
 
-from nbtrt.ir.onnx_edit import Edit, Node, dtype_of, is_kind, made_by
+from nbtrt.ir.onnx_edit import Edit, Node, dtype_of, is_kind
 from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.ir.provenance import op_names_in
 from nbtrt.optimise.attention import find_scores
-from nbtrt.precision.half import HEAVY
+from nbtrt.precision.half import HEAVY, decoder_of
 
 NAMES = {
     torch.bfloat16: "bf16",
@@ -46,10 +46,13 @@ class PrecisionCensus:
 
 
 def _precision_of(node: Node) -> str:
-    for operand in node.inputs if node.op_type in HEAVY else ():
-        if (step := made_by(operand, "DequantizeLinear")) and (codes := step.inputs[0]):
-            kind = codes.dtype or ir.DataType.INT8
-            return f"{'fp' if kind.is_floating_point() else 'int'}{kind.bitwidth}"
+    """A product has that of its weight, also where its input is not quantised."""
+    step = decoder_of(node.inputs[1]) if node.op_type in HEAVY and node.inputs[1:] else None
+    step = node if is_kind(node, "DequantizeLinear") else step
+    codes = node.outputs[0] if is_kind(node, "QuantizeLinear") else step and step.inputs[0]
+    if codes:
+        kind = codes.dtype or ir.DataType.INT8
+        return f"{'fp' if kind.is_floating_point() else 'int'}{kind.bitwidth}"
     return precision_of(filter(None, map(dtype_of, (*node.outputs, *node.inputs))))
 
 

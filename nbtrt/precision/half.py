@@ -39,7 +39,9 @@ def candidates(edit: Edit) -> list[Node]:
     """
     data = {value for value in edit.graph.inputs if value.shape}
     weights = {x for x in edit.graph.initializers.values() if x.shape and len(x.shape) > 1}
-    found = []
+    decoded = (n for n in edit.nodes("DequantizeLinear") if edit.is_constant(n.inputs[0]))
+    weights |= {node.outputs[0] for node in decoded}
+    found, quantised = [], _quantised_products(edit)
     for node in edit.graph:
         reads_data = not data.isdisjoint(node.inputs) or _is_layer(edit, node)
         is_layout = node.op_type in MOVING and node.inputs[0] in weights
@@ -47,8 +49,35 @@ def candidates(edit: Edit) -> list[Node]:
             continue
         (data if reads_data else weights).update(node.outputs)
         is_float = all(dtype_of(value) is torch.float32 for value in node.outputs if value.name)
-        if is_float and is_kind(node, *MOVING, *HEAVY, *_LIGHT):
+        if is_float and is_kind(node, *MOVING, *HEAVY, *_LIGHT) and node not in quantised:
             found.append(node)
+    return found
+
+
+def decoder_of(value: Value | None) -> Node | None:
+    """The DequantizeLinear that an operand comes from, but for its layout or type."""
+    step = made_by(value, "Transpose", "Reshape", "Cast")
+    return decoder_of(step.inputs[0]) if step else made_by(value, "DequantizeLinear")
+
+
+def _quantised_products(edit: Edit) -> set[Node]:
+    """Those that keep their types, with the nodes that lay their operands out.
+
+    A product of codes is the same kernel in any type, and float32 keeps the scales exact. One with
+    only its weight quantised does gain from narrowing, if the scales bear it.
+    """
+    found = set()
+    for node in edit.nodes(*PRODUCTS):
+        source, weight = map(decoder_of, (*node.inputs, None)[:2])
+        scale = edit.tensor(weight.inputs[1]) if weight else None
+        is_codes = weight and edit.is_constant(weight.inputs[0]) and scale is not None
+        bears = is_codes and torch.allclose(scale.half().to(scale), scale, 2**-9, 1e-12)  # type: ignore[union-attr, arg-type]
+        if weight and (source or not bears):
+            found.add(node)
+            for value in node.inputs[:2]:
+                while step := made_by(value, "Transpose", "Reshape"):
+                    found.add(step)
+                    value = step.inputs[0]
     return found
 
 
@@ -70,6 +99,8 @@ def narrow(edit: Edit, scales: Mapping[Node, float], dtype: torch.dtype) -> None
             if (tensor := edit.tensor(value)) is not None:
                 tensor = tensor if scale == 1 else tensor / scale
                 made = edit.constant(f"{value.name}/low", tensor.to(dtype))
+            elif scale == 1 and (decoded := _narrow_decoder(edit, value, dtype)):
+                made = decoded
             else:
                 small = (
                     value
@@ -96,6 +127,19 @@ def narrow(edit: Edit, scales: Mapping[Node, float], dtype: torch.dtype) -> None
     for node in edit.nodes("Shape", "Size"):
         if cast := made_by(node.inputs[0], "Cast"):
             node.replace_input_with(0, cast.inputs[0])
+
+
+def _narrow_decoder(edit: Edit, weight: Value, dtype: torch.dtype) -> Value | None:
+    """A quantised weight, decoded straight to `dtype`. Behind a Cast it might not fuse."""
+    node = made_by(weight, "DequantizeLinear")
+    scale = edit.tensor(node.inputs[1]) if node and edit.is_constant(node.inputs[0]) else None
+    if node is None or scale is None:
+        return None
+    codes, _, *zero_point = node.inputs
+    narrow = scale.clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps).to(dtype)
+    return edit.before(
+        node, node.op_type, codes, narrow, *zero_point, dtype=dtype, **node.attributes
+    )
 
 
 def _narrow_folded(edit: Edit, layer: Node, dtype: torch.dtype) -> None:

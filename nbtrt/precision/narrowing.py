@@ -48,6 +48,10 @@ class Narrowing(PrecisionPass):
     def notes(self) -> dict[str, str]:
         return {op: why for node, why in self._kept.items() if why for op in op_names_in(node)}
 
+    def input_divisor(self, node: str) -> float:
+        """How many times smaller the product of that name gets its input, lest it overflow."""
+        return 1.0 if node in self._kept else self._scales.get(node, 1.0)
+
     def _judge(
         self, graph: OnnxGraph, edit: Edit, nodes: Sequence[Node], feeds: Feeds, scores: set[Node]
     ) -> None:

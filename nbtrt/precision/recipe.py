@@ -5,26 +5,38 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 
+from nbtrt.core.progress import Progress, silent
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.onnx_graph import OnnxGraph
 
-Feeds = Callable[[], Iterable[dict[str, np.ndarray]]]
+
+class Feeds(Protocol):
+    """Gives real inputs of a float32 graph, one at a time. `label` is for the progress bar."""
+
+    def __call__(self, label: str = ..., /) -> Iterable[dict[str, np.ndarray]]: ...
 
 
 class PrecisionPass:
     """Writes a precision into the graphs of one conversion. This one leaves them as they are."""
 
+    progress: Progress = staticmethod(silent)
+
+    def without(self, ops: Set[str]) -> PrecisionPass:
+        """This pass, but for quantising the ops of these names."""
+        return self
+
     def apply(self, graph: OnnxGraph, feeds: Feeds, is_pinned: Callable[[str], bool]) -> OnnxGraph:
-        """`feeds` gives real inputs of the float32 graph; `is_pinned` takes a node's name."""
+        """`is_pinned` takes a node's name."""
         return graph
 
     @property
     def notes(self) -> dict[str, str]:
-        """Why all or part of an op stays in float32, by the op's name."""
+        """Why all or part of an op stays in a wider precision, by the op's name."""
         return {}
 
 
@@ -35,7 +47,8 @@ class Recipe:
     tolerance: Tolerance
     new_pass: Callable[[], PrecisionPass] = PrecisionPass
     dtype: torch.dtype = torch.float32  # of whatever is not quantised
-    needs_calibration: bool = False  # it is then right only on such data, and is checked on it
+    needs_calibration: bool = False
+    is_quantised: bool = False  # it is then right only on data like the calibration's
 
     @property
     def is_low_precision(self) -> bool:

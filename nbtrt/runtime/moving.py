@@ -13,7 +13,7 @@ from nbtrt.backend.build_context import BuildContext, build_context
 from nbtrt.backend.builder import BuildFailure
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.machine import this_machine
-from nbtrt.backend.preflight import Target, choose_target
+from nbtrt.backend.preflight import Target, choose_target, for_formats
 from nbtrt.core.errors import BuildError, ExecutionError
 from nbtrt.core.report_rows import SegmentRow
 from nbtrt.precision.recipe import recipe_for
@@ -36,6 +36,8 @@ def retargeted(
 ) -> CompiledModel:
     """`built_for` is the stamp of the present plans."""
     fits = target.can_use_plans_of(built_for)
+    if not fits:
+        target = for_formats(target, {row.precision for row in converted.report.ops})
     rebuilt = 0
     with contextlib.ExitStack() as stack:
         contexts: list[BuildContext] = []
@@ -79,6 +81,7 @@ def retargeted(
         builder=target.builder,
         executor=target.executor,
         hardware=target.hardware,
+        targets=target.capabilities,
         notices=tuple(dict.fromkeys((*report.notices, *notices))),
     )
     return moved

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from nbtrt.core.errors import FileError
@@ -23,9 +24,15 @@ def _checksum(module: nn.Module) -> str:
     """Of its saved weights. Other buffers are computed, which machines round in their own ways."""
     digest = hashlib.sha256()
     for name, tensor in module.state_dict().items():
-        if hasattr(tensor, "layout") and is_dense(tensor):
-            digest.update(name.encode())
-            digest.update(raw_bytes(tensor.detach().cpu()))
+        if not torch.is_tensor(tensor):
+            continue
+        # A subclass such as torchao's holds its codes and scales as attributes.
+        for held in (
+            [tensor] if is_dense(tensor) else filter(torch.is_tensor, vars(tensor).values())
+        ):
+            if is_dense(held):
+                digest.update(name.encode())
+                digest.update(raw_bytes(held.detach().cpu()))
     return digest.hexdigest()
 
 

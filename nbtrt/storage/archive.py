@@ -73,7 +73,9 @@ def read(
         warnings.warn(notice, stacklevel=3)
     if not isinstance(saved, Acceleration):
         return groups[0][0]
-    where = {key: getattr(reports[0], key) for key in ("builder", "executor", "hardware")}
+    where = {
+        key: getattr(reports[0], key) for key in ("builder", "executor", "hardware", "targets")
+    }
     saved.report = replace(saved.report, **where, notices=(*saved.report.notices, *new))
     return saved
 

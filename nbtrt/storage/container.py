@@ -14,7 +14,7 @@ import torch
 from nbtrt.core import limits
 from nbtrt.core.errors import FileError
 
-FORMAT, VERSION = "nbtrt", 3
+FORMAT, VERSION = "nbtrt", 4
 _HEADER, _MANIFEST = "format.json", "manifest.json"
 _SHARD_BYTES = 2**27  # tensors are copied a shard at a time, which bounds the memory
 

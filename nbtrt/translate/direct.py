@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset18 as onnx_op
+from onnxscript import opset19, opset21
 
 from nbtrt.core import torch_private
-from nbtrt.ir import attention_ops
+from nbtrt.ir import attention_ops, quantised
 from nbtrt.rewrites import resize
 from nbtrt.rewrites.tools import per_axis
 
@@ -100,6 +103,44 @@ def band(shape: Any, before: int | None, after: int | None) -> Any:
     if before is not None:
         tests.append(onnx_op.GreaterOrEqual(keys, onnx_op.Sub(queries, number(before))))
     return functools.reduce(onnx_op.And, tests)
+
+
+@_translates(quantised.dequantise)
+def dequantise(codes: Any, scale: Any, axis: int, block: int) -> Any:
+    layout = _layout(scale, axis % len(codes.shape), block)
+    return (opset21 if block else opset19).DequantizeLinear(codes, scale, **layout)
+
+
+@_translates(quantised.fake_quantise)
+def fake_quantise(
+    x: Any, scale: Any, axis: int, block: int, low: int, high: int, is_float8: bool
+) -> Any:
+    """With a zero point only if the codes do not fit int8; `optimise.zero_points` removes that."""
+    kind, rank = quantised.FP8 if is_float8 else quantised.INT8, len(x.shape)
+    if block:
+        raise NotImplementedError("TensorRT has blocks only for weights")
+    count, layout = math.prod(scale.shape), _layout(scale, axis % max(rank, 1), 0)
+    zero = int(max(kind.low - low, 0) + min(kind.high - high, 0))
+    steps = (
+        onnx_op.Reshape(scale, _vector([count] + [1] * (rank - 1 - axis % rank)))
+        if layout
+        else scale
+    )
+    if low + zero > kind.low:
+        x = onnx_op.Max(x, onnx_op.Mul(steps, onnx_op.CastLike(float(low), steps)))
+    if high + zero < kind.high:
+        x = onnx_op.Min(x, onnx_op.Mul(steps, onnx_op.CastLike(float(high), steps)))
+    element_type = ir.DataType(kind.element_type)
+    zeros = np.full([count] if layout else [], zero).astype(element_type.numpy())
+    zero_point = onnx_op.Constant(value=ir.tensor(zeros, dtype=element_type))
+    codes = opset19.QuantizeLinear(x, scale, zero_point, **layout)
+    return opset19.DequantizeLinear(codes, scale, zero_point, **layout)
+
+
+def _layout(scale: Any, axis: int, block: int) -> dict[str, int]:
+    if block:
+        return {"axis": axis, "block_size": block}
+    return {"axis": axis} if math.prod(scale.shape) > 1 else {}
 
 
 @_translates(aten.convolution.default)

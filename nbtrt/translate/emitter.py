@@ -14,7 +14,14 @@ from onnxscript import optimizer
 
 from nbtrt.core import torch_private
 from nbtrt.ir.graph import transform, walk
-from nbtrt.ir.onnx_graph import IR_VERSION, ONNX_TYPES, opset_for, raw_bytes, subgraphs
+from nbtrt.ir.onnx_graph import (
+    IR_VERSION,
+    ONNX_TYPES,
+    STORED_TYPES,
+    opset_for,
+    raw_bytes,
+    subgraphs,
+)
 from nbtrt.rewrites.registry import call_by_name
 from nbtrt.translate.direct import DIRECT, KEEP_UNFOLDED
 
@@ -29,7 +36,7 @@ def can_emit(op: Any) -> bool:
 
 
 def _element_type(dtype: torch.dtype) -> ir.DataType:
-    return ir.DataType(ONNX_TYPES[dtype.to_real() if dtype.is_complex else dtype])
+    return ir.DataType(STORED_TYPES[dtype.to_real() if dtype.is_complex else dtype])
 
 
 def _describe(value: ir.Value, tensor: torch.Tensor) -> ir.Value:

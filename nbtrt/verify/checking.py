@@ -21,7 +21,8 @@ from nbtrt.shapes.ranges import Point, corner
 from nbtrt.shapes.samples import points_to_check
 from nbtrt.verify.allowed import OverBudget, RangeCheck, Unchecked
 from nbtrt.verify.budget import SMALL_INPUT_SHARE, SMALL_SHARE, affordability
-from nbtrt.verify.compare import Comparison, compare, worst
+from nbtrt.verify.compare import Comparison, compare, norm_mismatch, worst
+from nbtrt.verify.norms import NormError
 from nbtrt.verify.reference import Sample, run_converted
 from nbtrt.verify.rounding import RoundingJudge
 
@@ -77,6 +78,10 @@ class VerificationInputs:
                     return []
                 point = halved
 
+    @property
+    def pooled(self) -> list[Sample]:
+        return [sample for sample in self.ready if sample.is_pooled]
+
     def on(self, target: Target) -> Iterator[Sample]:
         """With the checks that this target needs besides: its first calls run other kernels."""
         yield from self
@@ -86,7 +91,8 @@ class VerificationInputs:
                 for sample in [s for s in self.ready if s.point == point][:1] or self._made(
                     "opt", point
                 ):
-                    yield replace(sample, label="opt, on specialised kernels", is_specialised=True)
+                    label = "opt, on specialised kernels"
+                    yield replace(sample, label=label, is_specialised=True, is_pooled=False)
 
     def small_calls(self, graph: Graph | None) -> Iterator[tuple[Call, Point]]:
         """The calls of those samples whose cost does not grow with the range."""
@@ -107,6 +113,7 @@ class AccuracyAccumulator:
     errors: list[OutputError] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    pooled: NormError = field(default_factory=NormError)
 
     def run(self, model: CompiledModel, sample: Sample) -> tuple[Outcome | None, Comparison]:
         try:
@@ -131,13 +138,25 @@ class AccuracyAccumulator:
         self.checks.append(Check(sample.label, sample.call.shapes))
         self.notes += filter(None, (comparison.note, note))
 
+    def pool(self, sample: Sample, outcome: Outcome | None) -> None:
+        if sample.is_pooled and outcome:
+            self.pooled.add(outcome.result, sample.expected.result)
+
+    @property
+    def pooled_mismatch(self) -> str | None:
+        (share, name), limit = self.pooled.worst(), self.tolerance.norm
+        return norm_mismatch(name, share, limit) if limit is not None and share > limit else None
+
     def accuracy(self, executor: str, notes: Sequence[str], unverified: Sequence[str]) -> Accuracy:
+        share, name = self.pooled.worst()
         return Accuracy(
             None if unverified else True,
             executor,
             worst(self.errors),
             tuple(self.checks),
             tuple(dict.fromkeys((*notes, *self.notes, *unverified))),
+            share if name else None,
+            self.tolerance.norm,
         )
 
 

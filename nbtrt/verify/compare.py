@@ -69,7 +69,8 @@ def compare_tensors(
         return None, f"{name} is {got}, and torch's is {wanted}"
     is_exact = not (expected.is_floating_point() or expected.is_complex())
     a, b = (_comparable(x.detach().to(expected.device)) for x in (actual, expected))
-    rtol, atol = (0.0, 0.0) if is_exact else (tolerance.rtol, tolerance.absolute(b) + slack)
+    usual = dict(tolerance.usual_sizes).get(name, 0.0)
+    rtol, atol = (0.0, 0.0) if is_exact else (tolerance.rtol, tolerance.absolute(b, usual) + slack)
     if not b.numel():
         return OutputError(name, 0.0, 0.0, 1.0, rtol, atol), None
     if is_exact:
@@ -92,13 +93,15 @@ def compare_tensors(
             f"{name} differs from torch's in {wrong:,} of {len(gap):,} elements, by up to "
             f"{largest:.2e} (rtol {rtol:g}, atol {atol:.1e})"
         )
-    if tolerance.rms and not is_exact and gap.norm() > tolerance.rms * b.norm() + slack:
-        share = float(gap.norm() / b.norm())
-        return (
-            error,
-            f"{name} differs from torch's by {share:.0%} of its norm (at most {tolerance.rms:.0%})",
-        )
+    if tolerance.rms and not is_exact:
+        norm = max(float(b.norm()), usual * math.sqrt(len(b)), 1e-30)
+        if gap.norm() > tolerance.rms * norm + slack:
+            return error, norm_mismatch(name, float(gap.norm()) / norm, tolerance.rms)
     return error, None
+
+
+def norm_mismatch(name: str, share: float, limit: float) -> str:
+    return f"{name} differs from torch's by {share:.1%} of its norm (at most {limit:.1%})"
 
 
 def _comparable(tensor: torch.Tensor) -> torch.Tensor:

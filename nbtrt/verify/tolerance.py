@@ -14,6 +14,7 @@ from nbtrt.precision.census import NAMES
 from nbtrt.precision.recipe import recipe_for
 
 TF32 = Tolerance(5e-3, 1e-2, slight=2e-2)
+_LEAST_NORM = 1e-3  # of a quantised precision, which float32 with TF32 can still meet
 
 
 def rounding_of(precision: str, dtypes: Set[torch.dtype], tf32: bool) -> Tolerance:
@@ -27,4 +28,5 @@ def tolerance_for(settings: Settings, default: Tolerance) -> Tolerance:
     if settings.rtol is None and settings.atol is None:
         return default
     rtol = default.rtol if settings.rtol is None else settings.rtol
-    return replace(default, rtol=rtol, atol=settings.atol, rms=None, slight=0.0)
+    own = replace(default, rtol=rtol, atol=settings.atol, rms=None, norm=None, slight=0.0)
+    return own.with_norm(max(rtol, _LEAST_NORM)) if default.norm and settings.atol is None else own

@@ -77,3 +77,20 @@ def embedding_bag_offsets():
         shapes={"words": "2:12:40", "offsets": "1:3:8"},
         others=[texts(2, 0), texts(40, 0, 1, 1, 9, 20, 30, 35, 39)],
     )
+
+
+@case
+def quantisation_aware_with_zero_points():
+    """A QAT model keeps fused observer and fake-quantise ops, with unsigned, asymmetric ranges."""
+    from torch.ao import quantization as q
+
+    net = nn.Sequential(
+        q.QuantStub(), nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 2, 3), q.DeQuantStub()
+    )
+    net.qconfig = q.get_default_qat_qconfig("fbgemm")
+    net = q.prepare_qat(net.train())
+    with torch.no_grad():
+        for _ in range(4):
+            net(randn(4, 3, 8, 8))
+    net.apply(q.disable_observer)
+    return Case(net, (randn(2, 3, 8, 8),), others=[(randn(2, 3, 8, 8),), (3 * randn(2, 3, 8, 8),)])

@@ -74,7 +74,7 @@ def test_ranges_are_learnt_and_arguments_evaluated_once(shell, calls):
     [
         ("%%trtconvert --shap x 1,4\nmodel(x)", "Did you mean --shape"),
         ("%%trtconvert --shape xx 2,4\nmodel(x)", "Did you mean x"),
-        ("%%trtconvert --precision fp8\nraise SystemError", "precision must be"),
+        ("%%trtconvert --precision fp6\nraise SystemError", "precision must be"),
         ("%%trtconvert\nx.shape", "End it with a call"),
         ("%%trtconvert\nprint(x)", "not an nn.Module"),
         ("%%trtconvert fast\nmodel(x)", "--name"),

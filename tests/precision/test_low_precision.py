@@ -7,7 +7,6 @@ from torch import nn
 import nbtrt
 from tests.cases import CASES
 from tests.helpers import Function, Sandwich, assert_same
-from tests.photographs import crops
 
 HALF = {"fp16": onnx.TensorProto.FLOAT16, "bf16": onnx.TensorProto.BFLOAT16}
 
@@ -113,44 +112,6 @@ def test_resnet50_halves():
         for p in ("fp32", "fp16")
     )
     assert half <= 0.55 * full
-
-
-def test_int8_on_photographs(resnet18):
-    calibration, held_out = crops(32, seed=0), crops(64, seed=1)
-    loader = torch.utils.data.DataLoader(
-        torch.utils.data.TensorDataset(calibration, torch.zeros(32)), 12
-    )
-    fast = nbtrt.convert(
-        resnet18, torch.randn(8, 3, 224, 224), precision="int8", calibration=loader
-    )
-    assert (fast.report.coverage, fast.report.accuracy.passed) == (1, True)
-    graph = graph_of(fast)
-    constants = {t.name: onnx.numpy_helper.to_array(t) for t in graph.initializer}
-    zero_points = [
-        constants[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"
-    ]
-    assert len(zero_points) > 30
-    assert all(point.dtype == "int8" and not point.any() for point in zero_points)
-    with torch.no_grad():
-        agreement = torch.cat(
-            [fast(x).argmax(1) == resnet18(x).argmax(1) for x in held_out.split(8)]
-        )
-    assert agreement.float().mean() >= 0.8
-
-
-@pytest.mark.parametrize(
-    ("calibration", "message"),
-    [
-        (None, "calibration="),
-        ([], "empty"),
-        (3, "iterable"),
-        ([torch.ones(4)], "same dtype and rank"),
-        ([torch.ones(2, 5)], "Only axis 0"),
-    ],
-)
-def test_int8_without_good_data(calibration, message):
-    with pytest.raises(nbtrt.NbtrtError, match=message):
-        nbtrt.convert(Sandwich(), torch.randn(2, 4), precision="int8", calibration=calibration)
 
 
 @pytest.mark.parametrize(

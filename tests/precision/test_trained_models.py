@@ -1,13 +1,17 @@
-"""What fp16 builds from trained weights. `benchmarks.engines` has more, and the plain route."""
+"""What low precision builds from trained weights. `benchmarks/` has more, and the peers."""
 
 import copy
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import nbtrt
+from nbtrt.core.structure import tensors_in
+from tests.photographs import crops
 from tests.plan_figures import figures
-from tests.trained import WORKLOADS, errors
+from tests.reviews import reviews
+from tests.trained import SST2, WORKLOADS, errors, tokenised
 
 
 @pytest.mark.parametrize(
@@ -50,3 +54,38 @@ def test_a_narrow_model_converts_whole_and_says_what_it_is(resnet18, dtype, name
     assert (report.coverage, report.accuracy.passed, report.notices) == (1, True, ())
     assert (report.precision, report.precision_shares) == (name, {name: 1.0})
     assert name in repr(fast) and "fp32" not in repr(fast) + repr(report)
+
+
+def test_int8_resnet18_keeps_its_labels(resnet18):
+    images, held_out = crops(32, seed=0), crops(128, seed=1).split(8)
+    loader = DataLoader(TensorDataset(images, torch.zeros(32)), 8)
+    fast = nbtrt.convert(
+        resnet18, torch.randn(8, 3, 224, 224), precision="int8", calibration=loader
+    )
+    assert (fast.report.coverage, fast.report.accuracy.passed, fast.report.precision) == (
+        1,
+        True,
+        "int8",
+    )
+    assert fast.report.plan_bytes <= 0.36 * sum(x.nbytes for x in resnet18.parameters())
+    assert agreement(fast, resnet18, [{"x": x} for x in held_out]) >= 0.95
+
+
+def test_int8_distilbert_keeps_its_labels_and_its_fused_attention():
+    work = WORKLOADS["distilbert_sst2"]()
+    data = [tokenised(SST2, reviews(16, seed)) for seed in (0, 2, 4, 1, 3, 5, 7)]
+    options = {"shapes": dict.fromkeys(data[0], "b=1:16,n=4:16:48"), "calibration": data[:3]}
+    fast = nbtrt.convert(work.model, (), data[0], precision="int8", cache=False, **options)
+    assert (fast.report.builds, fast.report.coverage, fast.report.precision) == (1, 1, "int8")
+    built = figures(fast.engines[0].plan)
+    assert built["fused_attention"] == 6 and built["steps"] <= 66
+    assert fast.report.plan_bytes <= 0.4 * work.weight_bytes
+    assert agreement(fast, work.model, data[3:]) >= 0.97
+
+
+@torch.no_grad()
+def agreement(fast, model, calls):
+    ours, theirs = (
+        torch.cat([tensors_in(m(**call))[0].argmax(1) for call in calls]) for m in (fast, model)
+    )
+    return (ours == theirs).float().mean()

@@ -85,6 +85,15 @@ def test_a_file_of_format_3_always_opens():
         torch.testing.assert_close(notes["y"], x.sin() * factor)
 
 
+@pytest.mark.filterwarnings("ignore:The plans were built")
+def test_a_file_of_format_4_always_opens():
+    loaded, x = nbtrt.load(Path(__file__).with_name("format_4.nbtrt")), torch.randn(4, 64)
+    torch.testing.assert_close(loaded(x), x.flip(1) * 7, rtol=1e-2, atol=1e-2)
+    assert [(layer.op, layer.precision) for layer in loaded.report.ranking] == [
+        ("aten.linear", "int4")
+    ]
+
+
 def test_a_new_process_needs_no_model_and_is_told_what_is_missing(saved, tmp_path):
     nbtrt.convert(Sandwich(twist), X).save(tmp_path / "op")
     nbtrt.convert(Function(lambda x: Answer(x @ x.t())), X).save(tmp_path / "class")

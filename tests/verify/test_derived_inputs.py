@@ -21,7 +21,7 @@ def unchecked(fast):
     return [note for note in fast.report.accuracy.notes if note.startswith("Unchecked")]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if CASES[name]().shapes])
 def test_indices_and_lengths_stay_valid(name):
     case = CASES[name]()
     fast = nbtrt.convert(case.module, case.args, shapes=case.shapes, tf32=False)

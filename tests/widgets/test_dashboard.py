@@ -175,3 +175,18 @@ def test_users_text_stays_text():
     for html in (report_html(report, evil), explorer.coverage.table.value):
         assert "<img" not in html and "&lt;img" in html
     explorer.close()
+
+
+def test_the_ranking_is_plotted_and_listed_with_names_as_text(shell):
+    shell.run(
+        "from tests.precision.test_quantisation import Fragile\n"
+        "model, data = torch.nn.Sequential().eval(), list(torch.randn(4, 32, 64))\n"
+        "model.add_module('<b>$x_$', Fragile())"
+    )
+    shell.run("%%trtconvert --precision int8 --calibration $data\nmodel(data[0])")
+    view, html = shell.panel.accuracy, report_html(shell.names["model_trt"].report)
+    assert "the worst 1 had to stay" in view.ranking.value and "<img" in view.ranking.value
+    assert "&lt;b&gt;$x_$.layers.2" in html and "<b>$x" not in html
+    view.precision.value = "fp16"
+    shell.panel.rebuild.click()
+    assert view.ranking.value == ""

@@ -18,6 +18,7 @@ from nbtrt.core.errors import (
     OptionError,
     UnsupportedError,
 )
+from nbtrt.core.progress import Progress
 from nbtrt.core.report import Report, unfused_attention_notice
 from nbtrt.core.report_rows import OpRow, SegmentRow
 from nbtrt.core.structure import flatten
@@ -64,13 +65,13 @@ class FileConversion(ProgramConversion):
         self.guard = InputGuard.of(source.example, space, [context.target.device])
         with context.stage("translate"):
             self._prepared = self._prepare(source, space)
-            self._inputs = self._prepared.inputs_to_check(None) if self._prepared else None
+            self.inputs = self._prepared.inputs_to_check(None) if self._prepared else None
             feeds = functools.partial(
-                _feeds, self._file, self._prepared, self._inputs, self._notices
+                _feeds, self._file, self._prepared, self.inputs, self._notices, context.progress
             )
             self.planner = FilePlanner(context, self._file, source.example, space, feeds)
-        if self._inputs:
-            self._inputs.notes.insert(0, f"The reference is {self._file.name} in ONNX Runtime.")
+        if self.inputs:
+            self.inputs.notes.insert(0, f"The reference is {self._file.name} in ONNX Runtime.")
         graph = self.planner.graph
         self.layout = flatten(0 if len(graph.outputs) == 1 else (0,) * len(graph.outputs))[1]
         dtypes = {kind.dtype for kind in graph.types.values()}
@@ -115,11 +116,11 @@ class FileConversion(ProgramConversion):
         return "pinned by fp32_modules" if any(named) else ""
 
     def inputs_for(self, compiled: CompiledModel) -> VerificationInputs | None:
-        return self._inputs if self.plan.steps else None
+        return self.inputs if self.plan.steps else None
 
     def new_accumulator(self) -> AccuracyAccumulator:
         assert self._prepared is not None
-        return self._prepared.accumulator(self.rounding)
+        return self._prepared.accumulator(self.rounding, self.inputs)
 
     def diagnose(
         self, compiled: CompiledModel, sample: Sample, outcome: Outcome | None, mismatch: str
@@ -173,7 +174,7 @@ class FileConversion(ProgramConversion):
             )
             for engine in compiled.body.engines
         )
-        return Report(name, op_rows, segments, notices=tuple(self._notices))
+        return Report(name, op_rows, segments, notices=tuple(self._notices), ranking=self.ranking())
 
     def _rows(self) -> tuple[OpRow, ...]:
         graph, shapes = self.planner.graph, measuring.known_shapes(self._file, self.guard.space)
@@ -199,10 +200,12 @@ def _feeds(
     prepared: PreparedModel | None,
     inputs: VerificationInputs | None,
     notices: list[str],
+    progress: Progress,
     segment: Segment,
+    label: str,
 ) -> Iterator[dict[str, np.ndarray]]:
     if prepared is None or inputs is None:
         raise UnsupportedError(
             f'Low precision is judged by running the file. {notices[0]} Use precision="fp32".'
         )
-    return (file.feed(call) for call, _ in prepared.calls_to_measure(inputs, None))
+    return (file.feed(call) for call, _ in prepared.calls_to_measure(inputs, None, label, progress))

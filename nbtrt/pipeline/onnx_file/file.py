@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx.version_converter
 import torch
 
 from nbtrt.backend.emulation import with_explicit_rounding
 from nbtrt.backend.preview import Session, to_numpy
 from nbtrt.core.calls import Call
-from nbtrt.core.errors import FileError, first_line
+from nbtrt.core.errors import FileError, UnsupportedError, first_line
 from nbtrt.core.files import as_path
-from nbtrt.ir.onnx_graph import TORCH_TYPES, OnnxGraph
+from nbtrt.ir.onnx_graph import OPSET, TORCH_TYPES, OnnxGraph
+from nbtrt.ir.quantised import FP8
+
+_MODELOPT_FP8 = {f"TRT_FP8{op}": op for op in ("QuantizeLinear", "DequantizeLinear")}
 
 
 @dataclass(eq=False)
@@ -123,4 +127,34 @@ def read_onnx(given: str | os.PathLike[str]) -> OnnxGraph:
     del graph.proto.graph.input[:]
     graph.proto.graph.input.extend(inputs)
     graph.proto.ir_version = min(max(graph.proto.ir_version, 4), 10)
+    _standardise_fp8(graph, path.name)
     return graph
+
+
+def _standardise_fp8(graph: OnnxGraph, name: str) -> None:
+    """ModelOpt exports FP8 as operators of TensorRT's own, which ONNX Runtime cannot run."""
+    if not graph.has(*_MODELOPT_FP8):
+        return
+    upgrade(graph, name)
+    zero = graph.add_constant("nbtrt/fp8_zero", torch.zeros((), dtype=FP8.dtype))
+    for node in (node for node in graph.proto.graph.node if node.op_type in _MODELOPT_FP8):
+        node.op_type, node.domain = _MODELOPT_FP8[node.op_type], ""
+        node.input.append(zero)
+    del graph.proto.graph.value_info[:]  # it declares the codes to be uint8
+
+
+def upgrade(graph: OnnxGraph, name: str) -> bool:
+    """Bring the graph to the opset that added nodes are written in. False if it is there."""
+    versions = (o.version for o in graph.proto.opset_import if o.domain in ("", "ai.onnx"))
+    if (version := max(versions, default=0)) >= OPSET:
+        return False
+    try:
+        graph.proto = onnx.version_converter.convert_version(graph.proto, OPSET)
+    except Exception as error:  # it raises from C++, in several ways
+        raise UnsupportedError(
+            f"{name} has opset {version} and must be raised to {OPSET} "
+            f"for this, which failed: {first_line(error)}. Export it with that opset."
+        ) from None
+    graph.proto.ir_version = 10
+    del graph.proto.graph.value_info[:]
+    return True

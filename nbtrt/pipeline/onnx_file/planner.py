@@ -7,24 +7,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx
-import onnx.version_converter
 import torch
 
 from nbtrt import optimise
 from nbtrt.backend.build_context import BuildContext
 from nbtrt.backend.builder import BuildFailure
 from nbtrt.core.calls import Call
-from nbtrt.core.errors import UnsupportedError, first_line
+from nbtrt.core.errors import UnsupportedError
 from nbtrt.ir.assignment import Assignment
 from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
 from nbtrt.ir.graph import Op, Value
-from nbtrt.ir.onnx_graph import ONNX_TYPES, OPSET, TORCH_TYPES, OnnxGraph
-from nbtrt.ir.provenance import node_name
+from nbtrt.ir.onnx_edit import Edit
+from nbtrt.ir.onnx_graph import ONNX_TYPES, TORCH_TYPES, OnnxGraph
+from nbtrt.ir.provenance import node_name, op_names_in
+from nbtrt.optimise import zero_points
 from nbtrt.partition.planner import Activations, Plan, Planner, step_of
 from nbtrt.partition.refusals import blamed
 from nbtrt.pipeline.onnx_file import measuring, pools
 from nbtrt.pipeline.onnx_file.blockers import BlockerSearch, owner_of
-from nbtrt.pipeline.onnx_file.file import OnnxFile, declared_shape, dtype_of
+from nbtrt.pipeline.onnx_file.file import OnnxFile, declared_shape, dtype_of, upgrade
 from nbtrt.pipeline.onnx_file.nodes import read_graph
 from nbtrt.precision.census import PrecisionCensus
 from nbtrt.shapes.ranges import corner
@@ -51,7 +52,7 @@ class FilePlanner(Planner):
         self._file, self._example, self._space = file, example, space
         self._measure = functools.partial(measuring.measure, file, example, space)
         self.rewrites: dict[str, str] = {}  # by op name, with the reason
-        self._model = self._named_and_rewritten()
+        self._model = self._without_zero_points(self._named_and_rewritten())
 
     def plan(self, assignment: Assignment) -> Plan:
         ops, builder = self.graph.ops, self.context.builder
@@ -74,6 +75,12 @@ class FilePlanner(Planner):
                 return Plan(assignment, ())
             if not isinstance(made, BuildFailure):
                 return Plan(assignment, [step_of(segment, made)], census.unfused_attention)
+
+    def parsed(self, assignment: Assignment) -> Assignment | None:
+        ops = self.graph.ops
+        segment = self._segment(ops, list(self._file.graph.proto.graph.output))
+        is_whole = all(assignment[op].in_engine for op in ops)
+        return assignment if is_whole and not self.context.builder.parse(segment.spec) else None
 
     def segment(self, assignment: Assignment, ops: Sequence[Op], results: Sequence[str]) -> Segment:
         """`ops` must begin at the inputs, as any prefix of the one engine does."""
@@ -149,20 +156,17 @@ class FilePlanner(Planner):
         model.set_nodes(nodes)
         return model
 
+    def _without_zero_points(self, model: OnnxGraph) -> OnnxGraph:
+        if not model.has("DequantizeLinear"):
+            return model
+        edit = Edit(model)
+        done = zero_points.remove(edit)
+        self.rewrites |= {op_names_in(node)[0]: why for node, why in done.items()}
+        return edit.finish().without_inner_shapes() if done else model
+
     def _upgrade(self, model: OnnxGraph) -> None:
-        """Bring the graph to the opset that the added nodes are written in."""
-        versions = (o.version for o in model.proto.opset_import if o.domain in ("", "ai.onnx"))
-        if (version := max(versions, default=0)) >= OPSET:
+        if not upgrade(model, self._file.name):
             return
-        try:
-            model.proto = onnx.version_converter.convert_version(model.proto, OPSET)
-        except Exception as error:  # it raises from C++, in several ways
-            raise UnsupportedError(
-                f"{self._file.name} has opset {version} and must be raised to {OPSET} "
-                f"for this, which failed: {first_line(error)}. Export it with that opset."
-            ) from None
-        model.proto.ir_version = 10
-        del model.proto.graph.value_info[:]
         # A node that the upgrade adds belongs to the node that follows it.
         owner = self.graph.ops[-1].name if self.graph.ops else ""
         for index, node in reversed(list(enumerate(model.proto.graph.node))):

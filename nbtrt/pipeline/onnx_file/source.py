@@ -17,6 +17,8 @@ from nbtrt.core.errors import OptionError, ShapeError
 from nbtrt.core.files import as_path
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings
+from nbtrt.ir.onnx_graph import CODE_TYPES
+from nbtrt.ir.quantised import INT8
 from nbtrt.pipeline.examples import private_call
 from nbtrt.pipeline.onnx_file.conversion import FileConversion
 from nbtrt.pipeline.onnx_file.file import OnnxFile, declared_shape, dtype_of, read_onnx
@@ -47,6 +49,15 @@ class OnnxSource(ModelSource):
 
     def baseline(self, device: torch.device) -> Baseline:
         return Baseline(self.name, "ONNX Runtime (CPU), the file as it is", self.model)
+
+    @property
+    def formats(self) -> set[str]:
+        graph = self.model.graph
+        if not graph.has("DequantizeLinear"):
+            return set()
+        types = graph.element_types()
+        read = (n.input[0] for n in graph.proto.graph.node if n.op_type == "DequantizeLinear")
+        return {CODE_TYPES.get(types.get(name, 0), INT8).name for name in read}
 
     def profiles_from(self, shapes: Any) -> list[dict[str, Spec]]:
         return _profiles(self.model, shapes)

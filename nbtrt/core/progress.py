@@ -1,0 +1,53 @@
+"""How a conversion tells a progress bar where it is."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol, TypeVar
+
+from nbtrt.core import interrupts
+
+Item = TypeVar("Item")
+
+
+class Count(NamedTuple):
+    """The place in a long loop, as in "Measuring activations, batch" 3 of 40."""
+
+    label: str
+    number: int
+    total: int | None
+
+
+class Progress(Protocol):
+    """`stage` is "capture", "translate", "calibrate", "build" or "verify"."""
+
+    def __call__(self, stage: str, count: Count | None = None, /) -> None: ...
+
+
+def silent(stage: str, count: Count | None = None, /) -> None:
+    """The progress of a conversion that nobody watches."""
+
+
+@contextlib.contextmanager
+def shown(progress: Progress | None, is_long: bool) -> Iterator[Progress | None]:
+    """A bar of its own for a long conversion that has none, if there is anyone to see it."""
+    is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if progress or not (is_long and is_watched):
+        yield progress
+        return
+    from nbtrt.widgets.progress import showing_progress
+
+    with showing_progress() as bar:
+        yield bar.stage
+
+
+def counted(
+    items: Iterable[Item], label: str, total: int | None, progress: Progress
+) -> Iterator[Item]:
+    """The items of a loop that calibrates, each announced before it is taken up."""
+    for number, item in enumerate(items, 1):
+        interrupts.checkpoint()
+        progress("calibrate", Count(label, number, total))
+        yield item

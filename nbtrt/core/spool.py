@@ -1,0 +1,86 @@
+"""Keeps the tensors of many calls in a temporary file, so that memory holds one at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from nbtrt.core import memory
+from nbtrt.core.calls import Call
+from nbtrt.core.errors import FileError
+
+_TRIM_BYTES = 2**24
+
+
+class Spool:
+    """A file with no name, which goes when the last of its calls does."""
+
+    def __init__(self) -> None:
+        with _disk_errors():
+            self._file = tempfile.TemporaryFile(prefix="nbtrt-")  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, _close, self._file)
+
+    def store(self, call: Call) -> StoredCall:
+        tensors = call.tensors.values()
+        with self._lock, _disk_errors():
+            offset = self._file.seek(0, 2)
+            for tensor in tensors:
+                dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+                self._file.write(_bytes_of(dense))
+            self._file.flush()
+            if self._file.tell() // _TRIM_BYTES > offset // _TRIM_BYTES:
+                memory.release_freed()
+        hollow = (torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors)
+        return StoredCall(call.with_tensors(hollow), self, offset)
+
+    def read(self, stored: StoredCall) -> Call:
+        tensors = [torch.empty_like(x, device="cpu") for x in stored.form.tensors.values()]
+        with self._lock, _disk_errors():
+            self._file.seek(stored.offset)
+            for tensor in tensors:
+                self._file.readinto(_bytes_of(tensor))
+        return stored.form.with_tensors(tensors)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredCall:
+    """A call whose tensors lie in a spool."""
+
+    form: Call  # with tensors that have shapes and no data
+    spool: Spool
+    offset: int
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.form.shapes
+
+    def load(self) -> Call:
+        """On the CPU."""
+        return self.spool.read(self)
+
+
+def _bytes_of(dense: torch.Tensor) -> memoryview:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def _close(file: contextlib.AbstractContextManager[object]) -> None:
+    with contextlib.suppress(OSError), file:  # on a full disk, closing fails as the write did
+        pass
+
+
+@contextlib.contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(
+            f"Calibration data is kept in a temporary file, and that failed: {error}. Pass fewer "
+            "batches, free some space, or point TMPDIR at another disk."
+        ) from None

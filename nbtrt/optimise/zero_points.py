@@ -1,0 +1,93 @@
+"""Puts Q/DQ into the one form that TensorRT takes: signed codes, with a zero point of 0."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+import torch
+
+from nbtrt.ir.onnx_edit import Edit, Node, attribute, dtype_of, is_kind, readers
+from nbtrt.ir.quantised import INT4, INT8, spread
+
+_INTEGERS = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32)
+_SHIFTED = "its zero point is subtracted before Q and added after DQ"
+
+
+def remove(edit: Edit) -> dict[str, str]:
+    """Returns what was done, by the name of the node."""
+    done: dict[str, str] = {}
+    for node in edit.nodes("QuantizeLinear"):
+        done |= dict.fromkeys(_shift(edit, node), _SHIFTED)
+    for node in edit.nodes("DequantizeLinear"):
+        if why := _recode(edit, node):
+            done[node.name or ""] = why
+    return done
+
+
+def _parameters(edit: Edit, node: Node) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The scale and the zero point, if they are constants."""
+    given = [edit.tensor(value) for value in node.inputs[1:] if value]
+    tensors = [x for x in given if x is not None]
+    if len(tensors) < len(given):
+        return None
+    return tensors[0], tensors[1].float() if tensors[1:] else torch.zeros(())
+
+
+def _shift(edit: Edit, node: Node) -> list[str]:
+    """Signed codes stand for the same values once those are moved by a whole number of steps."""
+    codes, found = node.outputs[0], _parameters(edit, node)
+    later = readers(codes)
+    if (
+        found is None
+        or found[0].numel() > 1
+        or codes.dtype not in _INTEGERS
+        or codes.is_graph_output()
+    ):
+        return []
+    scale, zero = (x.reshape(()) for x in found)
+    is_unsigned = codes.dtype == ir.DataType.UINT8
+    theirs = (_parameters(edit, n) if is_kind(n, "DequantizeLinear") else None for n in later)
+    if not (is_unsigned or zero) or not all(
+        x and x[0].eq(scale).all() and x[1].eq(zero).all() for x in theirs
+    ):
+        return []
+    offset = ((128 * is_unsigned - zero) * scale).to(scale.dtype)
+    signed_zero = edit.constant(f"{node.name}/zero", torch.zeros((), dtype=torch.int8))
+    for each in (node, *later):
+        each.resize_inputs(3)
+        each.replace_input_with(2, signed_zero)
+    node.attributes.pop("output_dtype", None)
+    codes.dtype = ir.DataType.INT8
+    if offset:
+        node.replace_input_with(0, edit.before(node, "Sub", node.inputs[0], offset))
+        for reader in later:
+            edit.follow(reader.outputs[0], "Add", edit.constant(f"{reader.name}/offset", offset))
+    return [each.name or "" for each in (node, *later)]
+
+
+def _recode(edit: Edit, node: Node) -> str | None:
+    """Of a constant. torch has no 4-bit type, so its INT4 weights arrive here as int8."""
+    value, found = node.inputs[0], _parameters(edit, node)
+    codes = edit.tensor(value) if value and value.dtype in _INTEGERS else None
+    if codes is None or found is None or not codes.numel():
+        return None
+    layout = codes.shape, attribute(node, "axis", 1), attribute(node, "block_size", 0)
+    scale, zero = found
+    is_plain = codes.dtype is torch.int8 and not zero.any()
+    if is_plain and not layout[2]:
+        return None
+    centred = codes.double() - (spread(zero, *layout) if zero.any() else 0)
+    fitting = (
+        k
+        for k in [INT4, INT8][not layout[2] :]
+        if k.low <= centred.min() and centred.max() <= k.high
+    )
+    kind = None if codes.dtype is torch.int32 else next(fitting, None)
+    if kind is None and not node.outputs[0].is_graph_output():
+        values = (centred * spread(scale, *layout)).to(dtype_of(node.outputs[0]) or scale.dtype)
+        edit.replace(node.outputs[0], edit.constant(node.name, values))
+        return "decoded to floats, as its codes less their zero point do not fit int8"
+    if kind is None or (is_plain and kind is INT8):
+        return None
+    node.resize_inputs(2)
+    node.replace_input_with(0, edit.codes(f"{node.name}/codes", centred.to(torch.int8), kind))
+    return "its zero point is subtracted from the codes"

@@ -1,0 +1,70 @@
+"""A stand-in for an engine, in which any layer's quantisation can be switched on or off.
+
+A new preview takes seconds to load, so trying the layers one by one needs a single one for all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
+
+import onnx_ir as ir
+import torch
+
+from nbtrt.backend.emulation import with_explicit_rounding
+from nbtrt.backend.preview import PreviewExecutor
+from nbtrt.ir.engine_spec import EngineSpec, Feed, TensorSpec
+from nbtrt.ir.onnx_edit import Edit, Value, onnx_type
+from nbtrt.ir.quantised import Format, dequantise
+from nbtrt.precision.layers import Layer
+from nbtrt.precision.quantisation import rounded
+from nbtrt.precision.scales import QuantisedLayer
+
+
+class Simulation:
+    """Runs in float32. Each layer's weight is an input, and so is a switch for its input's Q/DQ."""
+
+    def __init__(
+        self,
+        spec: EngineSpec,
+        layers: Mapping[Layer, QuantisedLayer],
+        codes: Format,
+        device: torch.device,
+    ) -> None:
+        self.quantised: Set[str] = frozenset()  # the names of the ops that are switched on
+        self._device, self._has_profiles = device, bool(spec.profiles)
+        edit, ports = Edit(with_explicit_rounding(spec.graph)), list(spec.inputs)
+        nodes = {node.name: node for node in edit.graph}
+        self._settings: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # op, off and on
+
+        def switched(layer: Layer, off: torch.Tensor, on: torch.Tensor) -> Value:
+            name = f"{layer.node}/switch{len(ports)}"
+            edit.graph.inputs.append(ir.val(name, onnx_type(off.dtype), ir.Shape(off.shape)))
+            ports.append(TensorSpec(name, off.dtype, tuple(off.shape)))
+            self._settings.append((layer.op, off, on))
+            return edit.graph.inputs[-1]
+
+        for layer, made in layers.items():
+            node = nodes[layer.node]
+            weight = dequantise(made.codes, made.scale, made.axis, made.block)
+            node.replace_input_with(
+                1, switched(layer, layer.in_nodes_layout(layer.matrix()), weight)
+            )
+            if made.input:
+                switch = switched(layer, torch.tensor(False), torch.tensor(True))
+                operands = switch, rounded(edit, node, made.input, codes), node.inputs[0]
+                node.replace_input_with(
+                    0, edit.before(node, "Where", *operands, dtype=weight.dtype)
+                )
+        graph = edit.finish()
+        graph.raise_opset()
+        self._preview = PreviewExecutor(replace(spec, graph=graph, inputs=tuple(ports)))
+
+    @property
+    def ops(self) -> set[str]:
+        return {op for op, _, _ in self._settings}
+
+    def run(self, inputs: Sequence[Feed], profile: int) -> list[torch.Tensor]:
+        settings = (on if op in self.quantised else off for op, off, on in self._settings)
+        results = self._preview.run([*inputs, *settings], profile if self._has_profiles else 0)
+        return [result.to(self._device) for result in results]
