@@ -123,9 +123,10 @@ class Accelerator:
                     "calibration=, and make those calls in the run: it is calibrated on, too."
                 ) from None
             self.calibration = _Stored(read)
+        form = forms[key_of(example)]
+        form.stored[:0] = self.calibration  # first, so that errors number them as the user does
         for stored in self.calibration:
-            call = stored.load().placed_like(example)
-            forms.setdefault(key_of(call), Form()).absorb(Form([call], stored=[stored]))
+            form.absorb(Form([stored.load().placed_like(example)]))
 
     def _convert(
         self, seen: Seen, progress: Progress | None, log: list[str]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -167,13 +168,15 @@ def _calibration(name: str, form: Form, calls: list[Call], space: ShapeSpace) ->
             tensors = guard.check(call.args, call.kwargs).tensors
             found.append(spool.store(example.with_tensors(tensors)))
             with_nan.update(
-                p for p, x in zip(example.tensors, tensors, strict=True) if x.isnan().any()
+                p
+                for p, x in zip(example.tensors, tensors, strict=True)
+                if (x.isnan() | (x == math.inf)).any()
             )
-    # NaN in every call is the model's way to mark a missing value.
+    # NaN in every call is the model's way to mark a missing value, and -inf marks masks.
     if bad := [path for path, count in with_nan.items() if count < len(found)]:
         raise OptionError(
-            f"A call of {name} in the run has NaN in {bad[0]}, from which no scale can be set. "
-            "Mend the run's data, or leave that call out."
+            f"A call of {name} in the run has NaN or inf in {bad[0]}, from which no scale can "
+            "be set. Mend the run's data, or leave that call out."
         )
     return found or list(map(spool.store, calls))
 

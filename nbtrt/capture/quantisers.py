@@ -64,6 +64,13 @@ def formats_in(model: nn.Module) -> set[str]:
     return found
 
 
+def frozen_buffers(model: nn.Module) -> set[str]:
+    """With its observer off, torch's fused quantiser still writes these, but always the same."""
+    modules: Any = model.named_modules(remove_duplicate=False)
+    frozen = ((path, m) for path, m in modules if _is_torchs(m) and not m.observer_enabled.any())
+    return {name for path, module in frozen for name, _ in module.named_buffers(path)}
+
+
 def restate_quantisers(model: nn.Module, call: Call) -> list[str]:
     """Changes the model, which must be a scratch copy. Returns a notice for what it leaves."""
     for path, module in model.named_modules():

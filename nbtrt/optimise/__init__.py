@@ -9,14 +9,14 @@ from __future__ import annotations
 
 from nbtrt.ir.onnx_edit import Edit
 from nbtrt.ir.onnx_graph import OnnxGraph
-from nbtrt.optimise import attention, batch_norm, copies, projections, tied_weights, zero_points
+from nbtrt.optimise import attention, batch_norm, copies, projections, qdq, tied_weights
 
 
 def simplified(graph: OnnxGraph) -> OnnxGraph:
     edit = Edit(graph)
     copies.drop(edit)
     batch_norm.fold(edit)
-    zero_points.remove(edit)
+    qdq.standardise(edit)
     return edit.finish()
 
 

@@ -77,7 +77,7 @@ class PartwiseConversion(Conversion):
         self.uncaptured = {"": why}
         self.small: set[str] = set()
         self.unreached: list[str] = []
-        self._needs_calibration = recipe_for(context.settings.precision).needs_calibration
+        self._uncalibrated: set[str] = set()
         self._parts_settings = context.settings
 
     def run(self, start: Assignment | None = None) -> CompiledModel:
@@ -169,7 +169,7 @@ class PartwiseConversion(Conversion):
         if self.prepared.kept.has_module(path) or self._is_small(path, forms[0]):
             self.small.add(path)
             return
-        if why := self._obstacle(path, forms[:_MOST_VARIANTS]):
+        if why := self._obstacle(path):
             self.uncaptured[path] = why
             return
         try:
@@ -181,11 +181,9 @@ class PartwiseConversion(Conversion):
             raise AccuracyError(f"In the submodule {path}, converted by itself: {error}") from None
         self.parts[path] = variants
 
-    def _obstacle(self, path: str, forms: list[CallGroup]) -> str | None:
+    def _obstacle(self, path: str) -> str | None:
         """Why the submodule cannot be replaced whole, as far as can be told without tracing it."""
         effects = self.prepared.effects
-        if self._needs_calibration and not all(form.calibration for form in forms):
-            return "the calibration data never reaches it"
         written = [
             name for name in (*effects.attributes, *effects.weights) if is_inside(name, path)
         ]
@@ -214,8 +212,7 @@ class PartwiseConversion(Conversion):
         return [
             variant
             for call in calls
-            if (batches := [c for c in uses.calibration if c.shapes == call.shapes])
-            or not self._needs_calibration
+            for batches in [[c for c in uses.calibration if c.shapes == call.shapes]]
             for variant in self._convert(path, [call], batches, [])
         ]
 
@@ -226,7 +223,11 @@ class PartwiseConversion(Conversion):
         calibration: list[StoredCall],
         specs: list[dict[str, Spec]],
     ) -> list[CompiledModel]:
-        context, outer = replace(self.context, settings=self._parts_settings), self.prepared
+        settings = self._parts_settings
+        if recipe_for(settings.precision).needs_calibration and not calibration:
+            settings = replace(self.context.settings, precision="fp16")
+            self._uncalibrated.add(path)
+        context, outer = replace(self.context, settings=settings), self.prepared
         source = type(outer.source)(self._submodule(path), calls, calibration)
         space = resolve(specs, calls[0].shapes)
         with context.stage("capture"):
@@ -358,6 +359,9 @@ class PartwiseConversion(Conversion):
             f"around {len(self.parts)} converted submodule(s); one that meets a shape it has not "
             "seen runs in torch."
         )
+        if self._uncalibrated:
+            paths = ", ".join(sorted(self._uncalibrated)[:5])
+            yield f"The calibration data does not reach every call of {paths}; those run in fp16."
         if self.unreached:
             yield (
                 f"No call of {', '.join(self.unreached[:5])} was seen, so it stays in torch. To "

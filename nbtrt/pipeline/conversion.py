@@ -83,7 +83,7 @@ def convert_in(
         compiled = source.convert(context, space, report_only)
     report = replace(compiled.report, precision=asked.precision)
     is_asked = recipe.is_low_precision and (asked.precision in FORMATS or not formats)
-    missed = _missed_precision(report) if is_asked else ()
+    missed = _missed_precision(report, asked is not settings) if is_asked else ()
     compiled.report = replace(
         report,
         shapes=tuple(compiled.guard.space.as_text()),
@@ -101,13 +101,15 @@ def convert_in(
     return compiled
 
 
-def _missed_precision(report: Report) -> Iterator[str]:
+def _missed_precision(report: Report, lacks_data: bool) -> Iterator[str]:
     share = report.precision_shares.get(report.precision, 0.0)
     if share >= _EXPECTED_SHARE:
         return
     is_listed = any(row.precision_note or row.status == "torch" for row in report.ops)
     yield f"Only {percent(share)} of FLOPs run in {report.precision}, the precision asked for. " + (
-        "The report lists what was kept in a wider precision or in torch, and why."
+        "To quantise the layers that came with no scales, pass calibration= (--calibration)."
+        if lacks_data
+        else "The report lists what was kept in a wider precision or in torch, and why."
         if is_listed
         else "The other ops gain nothing from it, or already have another low precision."
     )

@@ -99,9 +99,11 @@ class Conversion(abc.ABC):
                 if outcome and diagnosis.expected is not None:
                     comparison = accumulator.compare(outcome.result, sample, diagnosis.expected)
             accumulator.add(sample, comparison, note)
-            accumulator.pool(sample, None if note else outcome)
+            accumulator.pool(sample, outcome, has_near_ties=bool(note))
         if mismatch := accumulator.pooled_mismatch:
             return self.cure_pooled(accumulator, mismatch)
+        if inputs.aside:
+            accumulator.look_at(compiled.clone(), inputs.aside)
         self.check_further(compiled, accumulator)
         engines = compiled.body.engines
         for engine in engines:

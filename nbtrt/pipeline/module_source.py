@@ -13,7 +13,7 @@ from torch import nn
 
 from nbtrt.backend.build_context import BuildContext, build_context
 from nbtrt.capture.lines import line_of
-from nbtrt.capture.quantisers import formats_in
+from nbtrt.capture.quantisers import formats_in, frozen_buffers
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import (
     CaptureError,
@@ -162,6 +162,12 @@ class ModuleSource(ModelSource):
         if call is self.example and self.effects:
             return self.effects
         effects = observe(self.model, call, tolerance, others)
+        if effects.weights and (frozen := frozen_buffers(self.model)):
+            effects = replace(
+                effects,
+                weights=[name for name in effects.weights if name not in frozen],
+                tensors_left=[name for name in effects.tensors_left if name not in frozen],
+            )
         if call is self.example and not (effects.attributes or effects.weights):
             self.effects = effects
         return effects

@@ -91,9 +91,17 @@ class PreparedModel:
         batches = [batch for batch in self.calibration if space.point_of(batch.shapes)]
         examples = (self.example, *self._further_examples(space), traced)
         example = next((s for s in examples if space.point_of(s.call.shapes)), None)
-        if not example or (self._recipe.needs_calibration and not batches):
+        if not example:
             raise TraceMismatchError(
                 f"it takes another path within {space.as_text()[0]}, and no real call lies there"
+            )
+        if self._recipe.needs_calibration and not batches:
+            notice = (
+                f"No calibration batch lies within {space.as_text()[0]}, so it runs in fp16 there."
+            )
+            narrow = replace(self.settings, precision="fp16")
+            return replace(self, settings=narrow, notices=(*self.notices, notice)).within(
+                space, traced
             )
         if self._recipe.is_quantised and not batches:
             batches = fitted([Spool().store(example.call)], space)
@@ -190,6 +198,7 @@ class PreparedModel:
         check = replace(check, example=given[0].call, vary=False)
         inputs_to_check = VerificationInputs.of(check, given, graph, witnesses)
         del inputs_to_check.pending[0]
+        inputs_to_check.aside = None if self.example.call.is_derived else self.example
         if not held_out:
             inputs_to_check.notes.append(
                 f"{self.settings.precision.upper()} was fitted to one batch and checked on the "

@@ -21,7 +21,10 @@ def convert_whole(context: BuildContext, prepared: PreparedModel) -> CompiledMod
     """Raises CaptureError if there is no graph, and TraceMismatchError if one proves wrong."""
     with context.stage("capture"):
         prepared, traces = specialisations(prepared)
-    variants = [WholeConversion(context, made).run() for made in traces]
+    variants = [
+        WholeConversion(replace(context, settings=made.prepared.settings), made).run()
+        for made in traces
+    ]
     for variant in variants:
         variant.names_read = prepared.effects.names_read
     if len(variants) == 1:

@@ -31,7 +31,8 @@ def verdict_key(
     in_torch = {name for step in program.steps if isinstance(step, Op) for name in step.inputs}
     held = in_torch | graph.needed_at_end | graph.updates.keys()
     tensors = [x for name, x in graph.constants.items() if name in held]
-    for sample in inputs.ready:  # with torch's results, which stand for code that is not hashed
+    # With torch's results, which stand for code that is not hashed.
+    for sample in filter(None, (*inputs.ready, inputs.aside)):
         leaves = (*sample.call.tensors.values(), *named_leaves(sample.expected.result).values())
         tensors += [x for x in leaves if isinstance(x, torch.Tensor)]
     digest = hashlib.sha256()

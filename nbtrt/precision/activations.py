@@ -17,7 +17,7 @@ from nbtrt.precision.layers import Layer, Window
 # The samples of one engine's layers hold this many numbers of 2 bytes, within the limits below.
 _SAMPLED_NUMBERS = 2**27
 _FEWEST_ROWS, _MOST_ROWS = 512, 8192
-_EXTREME_ROWS = 32
+_EXTREME_ROWS, _ROWS_PER_IMAGE = 32, 16
 
 
 class _TopRows:
@@ -48,6 +48,7 @@ class Activations:
         self._sample, self._extremes = _TopRows(size, width), _TopRows(_EXTREME_ROWS, width)
         self.peaks = torch.zeros(1)  # of each channel
         self.count = 0  # of all the rows seen
+        self.evidence = 0  # likewise, but the patches of one image are alike, and count as a few
 
     def sample(self, most: int = _MOST_ROWS) -> torch.Tensor:
         """Rows drawn evenly from all."""
@@ -74,6 +75,9 @@ class Activations:
             return rows[torch.unravel_index(index, largest.shape)]
 
         self.peaks, self.count = self.peaks.maximum(peaks), self.count + largest.numel()
+        self.evidence += min(
+            largest.numel(), len(x) * _ROWS_PER_IMAGE if self._window else len(rows)
+        )
         self._extremes.offer(largest.flatten(), fetch)
         self._sample.offer(torch.rand(largest.numel(), generator=self._random), fetch)
 

@@ -6,6 +6,7 @@ square times that of the weights which read it, and no product need be computed 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from nbtrt.precision.activations import Activations
 from nbtrt.precision.layers import Layer
 
 _SEARCH_ROWS = 512
+# With fewer rows, smoothing and clipping would fit their accidents, and harm all other data.
+_LEAST_EVIDENCE = 128
 _INPUT_CLIPS = (1.0, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3)  # shares of the largest value seen
 _WEIGHT_CLIPS = (1.0, 0.94, 0.88, 0.82, 0.76)
 # A float format loses nothing by leaving room for values larger than those seen.
@@ -39,6 +42,10 @@ class Scheme:
     quantises_inputs: bool = True
     per_channel: bool = True  # of the weights' outputs; otherwise one scale serves all
     block: int = 0  # neighbouring inputs that share a scale
+
+    def block_for(self, width: int) -> int:
+        """TensorRT takes all the blocks of a row to be equal, whatever the graph says."""
+        return math.gcd(width, self.block) if self.block else 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +82,9 @@ def fit(
             factors = layer.along_row(scale.smoothing)
             rows, matrix = rows * factors, matrix / factors.view(layer.groups, 1, -1)
         weight = _quantised(layer, matrix, rows, peak, scheme, dtype)
-        fitted |= dict.fromkeys(sharers, QuantisedLayer(*weight, scheme.block, scale))
+        fitted |= dict.fromkeys(
+            sharers, QuantisedLayer(*weight, scheme.block_for(layer.width), scale)
+        )
     return fitted
 
 
@@ -98,9 +107,11 @@ def _exact_in(dtype: torch.dtype, scale: torch.Tensor) -> torch.Tensor:
 def _input_scale(
     seen: Mapping[Layer, Activations], codes: Format, dtype: torch.dtype
 ) -> InputScale:
+    peak = max(record.peaks.max() for record in seen.values())
     if codes.dtype.is_floating_point:
-        peak = max(record.peaks.max() for record in seen.values())
         return InputScale(_exact_in(dtype, peak * _FLOAT_HEADROOM / codes.high))
+    if min(record.evidence for record in seen.values()) < _LEAST_EVIDENCE:
+        return InputScale(_exact_in(dtype, peak / codes.high))
     costs = [_Cost(layer, record, codes) for layer, record in seen.items()]
     error, scale = _best_clip(costs, torch.ones(()), codes)
     best = error * _WORTH_SMOOTHING, InputScale(_exact_in(dtype, scale))
@@ -186,9 +197,9 @@ def _quantised(
 ) -> tuple[torch.Tensor, torch.Tensor, int]:
     """The codes, their scales, and the axis along which those vary."""
     rows = rows.view(len(rows), layer.groups, matrix.shape[2]).transpose(0, 1)
-    if scheme.block:
-        scale = _exact_in(dtype, _block_scales(matrix[0], rows[0], scheme))
-        steps = spread(scale, matrix[0].shape, 1, scheme.block)
+    if block := scheme.block_for(layer.width):
+        scale = _exact_in(dtype, _block_scales(matrix[0], rows[0], scheme.format, block))
+        steps = spread(scale, matrix[0].shape, 1, block)
         scale, axis = (scale.T.contiguous(), 0) if layer.is_transposed else (scale, 1)
     else:
         peaks = matrix.abs().amax(2, keepdim=True) if scheme.per_channel else peak
@@ -198,12 +209,12 @@ def _quantised(
     return layer.in_nodes_layout(codes).to(scheme.format.dtype), scale, axis
 
 
-def _block_scales(matrix: torch.Tensor, rows: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-    codes, padding = scheme.format, (0, -matrix.shape[1] % scheme.block)
+def _block_scales(
+    matrix: torch.Tensor, rows: torch.Tensor, codes: Format, block: int
+) -> torch.Tensor:
     energy = rows.square().sum(0)
     blocks, energy = (
-        torch.nn.functional.pad(x, padding).unflatten(-1, (-1, scheme.block))
-        for x in (matrix, energy + energy.median() + 1e-20)
+        x.unflatten(-1, (-1, block)) for x in (matrix, energy + energy.median() + 1e-20)
     )
     whole = torch.maximum(blocks.amax(2) / codes.high, blocks.amin(2) / codes.low).clamp(min=1e-20)
 

@@ -115,7 +115,7 @@ def dequantise(codes: Any, scale: Any, axis: int, block: int) -> Any:
 def fake_quantise(
     x: Any, scale: Any, axis: int, block: int, low: int, high: int, is_float8: bool
 ) -> Any:
-    """With a zero point only if the codes do not fit int8; `optimise.zero_points` removes that."""
+    """With a zero point only if the codes do not fit int8; `optimise.qdq` removes that."""
     kind, rank = quantised.FP8 if is_float8 else quantised.INT8, len(x.shape)
     if block:
         raise NotImplementedError("TensorRT has blocks only for weights")

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from nbtrt.backend import flavours
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
@@ -13,6 +15,7 @@ from nbtrt.capture.sandbox import Outcome
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import ExecutionError
 from nbtrt.core.report_rows import Accuracy, Check, OutputError
+from nbtrt.core.structure import named_leaves
 from nbtrt.core.tolerance import Tolerance
 from nbtrt.core.torch_private import version_of
 from nbtrt.ir.graph import Graph
@@ -35,6 +38,7 @@ class VerificationInputs:
     ready: list[Sample]
     pending: list[tuple[str, Point]]
     notes: list[str] = field(default_factory=list)
+    aside: Sample | None = None  # a quantised model's example, which may be noise: it only warns
 
     @classmethod
     def of(
@@ -114,6 +118,7 @@ class AccuracyAccumulator:
     checks: list[Check] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     pooled: NormError = field(default_factory=NormError)
+    _choices: dict[str, list[int]] = field(default_factory=dict)  # how many differ, of how many
 
     def run(self, model: CompiledModel, sample: Sample) -> tuple[Outcome | None, Comparison]:
         try:
@@ -138,9 +143,28 @@ class AccuracyAccumulator:
         self.checks.append(Check(sample.label, sample.call.shapes))
         self.notes += filter(None, (comparison.note, note))
 
-    def pool(self, sample: Sample, outcome: Outcome | None) -> None:
-        if sample.is_pooled and outcome:
+    def pool(self, sample: Sample, outcome: Outcome | None, has_near_ties: bool = False) -> None:
+        if not (sample.is_pooled and outcome):
+            return
+        if not has_near_ties:
             self.pooled.add(outcome.result, sample.expected.result)
+        got = named_leaves(outcome.result)
+        for name, b in named_leaves(sample.expected.result).items():
+            is_discrete = torch.is_tensor(b) and not (b.is_floating_point() or b.is_complex())
+            if is_discrete and getattr(got.get(name), "shape", None) == b.shape:
+                tally = self._choices.setdefault(name, [0, 0])
+                tally[:] = tally[0] + int((got[name].to(b.device) != b).sum()), tally[1] + b.numel()
+
+    def look_at(self, model: CompiledModel, example: Sample) -> None:
+        """Data that is prepared otherwise than the example is a common slip."""
+        error, outcome = NormError(), self.run(model, example)[0]
+        error.add(outcome and outcome.result, example.expected.result)
+        share, name = error.worst()
+        if self.tolerance.rms and share > self.tolerance.rms:
+            self.notes.append(
+                f"On the example, {name} is off by {share:.0%} of its norm. If the example is a "
+                "real input, the calibration data is unlike it: check how each was prepared."
+            )
 
     @property
     def pooled_mismatch(self) -> str | None:
@@ -149,6 +173,12 @@ class AccuracyAccumulator:
 
     def accuracy(self, executor: str, notes: Sequence[str], unverified: Sequence[str]) -> Accuracy:
         share, name = self.pooled.worst()
+        self.notes += [
+            f"On the calibration data that was checked, {wrong:,} of the {count:,} elements of "
+            f"{output} differ from torch's."
+            for output, (wrong, count) in self._choices.items()
+            if wrong
+        ]
         return Accuracy(
             None if unverified else True,
             executor,

@@ -76,7 +76,7 @@ def test_what_is_built(precision, dtype, shape):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_onnx_runtime_reads_the_codes_as_the_preview_does(precision, tmp_path):
     """The preview decodes weights itself, so it would not show codes that are packed wrongly."""
-    model, data = nn.Sequential(nn.Linear(99, 65), nn.Linear(65, 33)).eval(), batches(2, 8, 99)
+    model, data = nn.Sequential(nn.Linear(96, 48), nn.Linear(48, 33)).eval(), batches(2, 8, 96)
     fast = nbtrt.convert(model, data[0], precision=precision, calibration=data, **LOOSE)
     onnx.checker.check_model(fast.engines[0].onnx, full_check=True)
     options = onnxruntime.SessionOptions()
@@ -135,6 +135,56 @@ def test_smoothing_cures_a_channel_of_outliers():
     fast = nbtrt.convert(model, data[0], precision="int8", calibration=data)
     assert precisions(fast) == {"0": "int8"} and len(nodes(fast, "Mul")) == 1
     assert error(fast, model, [randn(256, 64)[:64] * gains]) < 0.025
+
+
+def test_a_single_row_is_not_overfitted():
+    model, x = layers(2), randn(1, 64)
+    fast = nbtrt.convert(model, x, precision="int8", calibration=[x])
+    assert not nodes(fast, "Mul") and error(fast, model, batches(1, 64, count=32)) < 0.1
+
+
+@pytest.mark.parametrize(("width", "block"), [(128, 64), (96, 32), (48, 16), (200, None)])
+def test_blocks_divide_the_row(width, block):
+    fast = nbtrt.convert(layers(1, width), randn(8, width), precision="int4", **LOOSE)
+    sizes = [
+        a.i for n in nodes(fast, "DequantizeLinear") for a in n.attribute if a.name == "block_size"
+    ]
+    assert sizes == [block] * bool(block)
+    assert block or "do not divide into blocks" in repr(fast.report)
+
+
+def test_data_that_is_unlike_the_example_draws_a_note():
+    model, data = layers(2), [x * 255 for x in batches(32, 64)]
+    notes = [
+        nbtrt.analyze(model, x, precision="int8", calibration=data).accuracy.notes
+        for x in (randn(32, 64), data[0])
+    ]
+    assert "check how each was prepared" in notes[0][0] and not notes[1]
+
+
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_a_branch_that_no_batch_takes_runs_in_fp16(reads_values):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.usual, self.rare = layers(1), layers(1)
+
+        def forward(self, x):
+            return (
+                self.rare(x)
+                if (x.sum().item() < 0 if reads_values else len(x) > 40)
+                else self.usual(x)
+            )
+
+    data = [x.abs() for x in batches(32, 64)]
+    report = nbtrt.analyze(
+        Branching().eval(), data[0], shapes={"x": "2:64,64"}, precision="int8", calibration=data
+    )
+    assert {r.module: r.precision for r in report.ops if r.op == "aten.linear"} == {
+        "usual.0": "int8",
+        "rare.0": "fp16",
+    }
+    assert any("in fp16" in notice for notice in report.notices)
 
 
 def test_rounding_makes_up_for_itself_on_correlated_inputs():
@@ -252,6 +302,7 @@ def test_labels_are_judged_by_their_logits():
         calibration=data,
     )
     assert [m for m, p in precisions(fast).items() if p != "int8"] == ["0.layers.2"]
+    assert any(re.search(r"\d+ of the 512 elements", note) for note in fast.report.accuracy.notes)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

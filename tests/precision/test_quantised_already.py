@@ -83,6 +83,23 @@ def test_the_case_with_zero_points():
         assert_same(fast, case.module, *args)
 
 
+def test_a_fused_quantiser_is_no_state_to_accelerate_or_to_parts():
+    x = torch.randn(4, 128)
+    model = trained_aware(perceptron(), "x86", x).apply(q.disable_observer)
+    assert nbtrt.analyze(nbtrt.accelerate(model, lambda model: model(x))).precision == "int8"
+    outer = nn.Sequential(Function(lambda x: x if x.sum().item() else -x), model).eval()
+    assert nbtrt.analyze(outer, x).precision == "int8"
+
+
+def test_ragged_blocks_are_split_into_equal_ones():
+    x = torch.randn(8, 192)
+    model = by_modelopt(perceptron(192), MODELOPT["int4"], x)
+    fast = nbtrt.convert(model, x)
+    assert_quantised(fast, "int4")
+    assert [scale.shape for scale in scales(fast, "DequantizeLinear")] == [(256, 3), (64, 2)]
+    assert_same(fast, model, x)
+
+
 def test_observers_that_are_still_on():
     x = torch.randn(4, 128)
     model = trained_aware(perceptron(), "fbgemm", x)

@@ -20,7 +20,7 @@ from nbtrt.ir.graph import Op, Value
 from nbtrt.ir.onnx_edit import Edit
 from nbtrt.ir.onnx_graph import ONNX_TYPES, TORCH_TYPES, OnnxGraph
 from nbtrt.ir.provenance import node_name, op_names_in
-from nbtrt.optimise import zero_points
+from nbtrt.optimise import qdq
 from nbtrt.partition.planner import Activations, Plan, Planner, step_of
 from nbtrt.partition.refusals import blamed
 from nbtrt.pipeline.onnx_file import measuring, pools
@@ -52,7 +52,7 @@ class FilePlanner(Planner):
         self._file, self._example, self._space = file, example, space
         self._measure = functools.partial(measuring.measure, file, example, space)
         self.rewrites: dict[str, str] = {}  # by op name, with the reason
-        self._model = self._without_zero_points(self._named_and_rewritten())
+        self._model = self._with_standard_qdq(self._named_and_rewritten())
 
     def plan(self, assignment: Assignment) -> Plan:
         ops, builder = self.graph.ops, self.context.builder
@@ -156,11 +156,11 @@ class FilePlanner(Planner):
         model.set_nodes(nodes)
         return model
 
-    def _without_zero_points(self, model: OnnxGraph) -> OnnxGraph:
+    def _with_standard_qdq(self, model: OnnxGraph) -> OnnxGraph:
         if not model.has("DequantizeLinear"):
             return model
         edit = Edit(model)
-        done = zero_points.remove(edit)
+        done = qdq.standardise(edit)
         self.rewrites |= {op_names_in(node)[0]: why for node, why in done.items()}
         return edit.finish().without_inner_shapes() if done else model
 

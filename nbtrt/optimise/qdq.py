@@ -1,18 +1,21 @@
-"""Puts Q/DQ into the one form that TensorRT takes: signed codes, with a zero point of 0."""
+"""Puts Q/DQ into the one form that TensorRT takes: signed codes, no zero point, equal blocks."""
 
 from __future__ import annotations
+
+import math
 
 import onnx_ir as ir
 import torch
 
-from nbtrt.ir.onnx_edit import Edit, Node, attribute, dtype_of, is_kind, readers
+from nbtrt.ir.onnx_edit import Edit, Node, attribute, dtype_of, is_kind, made_by, readers
+from nbtrt.ir.onnx_graph import CODE_TYPES
 from nbtrt.ir.quantised import INT4, INT8, spread
 
 _INTEGERS = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT32)
 _SHIFTED = "its zero point is subtracted before Q and added after DQ"
 
 
-def remove(edit: Edit) -> dict[str, str]:
+def standardise(edit: Edit) -> dict[str, str]:
     """Returns what was done, by the name of the node."""
     done: dict[str, str] = {}
     for node in edit.nodes("QuantizeLinear"):
@@ -20,6 +23,9 @@ def remove(edit: Edit) -> dict[str, str]:
     for node in edit.nodes("DequantizeLinear"):
         if why := _recode(edit, node):
             done[node.name or ""] = why
+    for node in edit.nodes("QuantizeLinear", "DequantizeLinear"):
+        if _even_out_blocks(edit, node):
+            done[node.name or ""] = "its blocks are split into equal ones"
     return done
 
 
@@ -91,3 +97,23 @@ def _recode(edit: Edit, node: Node) -> str | None:
     node.resize_inputs(2)
     node.replace_input_with(0, edit.codes(f"{node.name}/codes", centred.to(torch.int8), kind))
     return "its zero point is subtracted from the codes"
+
+
+def _even_out_blocks(edit: Edit, node: Node) -> bool:
+    """TensorRT ignores `block_size`, and divides a row equally among its scales."""
+    block, axis = attribute(node, "block_size", 0), attribute(node, "axis", 1)
+    source = (made_by(node.inputs[0], "QuantizeLinear") or node).inputs[0]
+    weight = edit.tensor(source) if block else None
+    if weight is None or not (width := weight.shape[axis]) % block:
+        return False
+    smaller = math.gcd(width, block)
+    for index, value in enumerate(node.inputs[1:], 1):
+        if value is not None and (tensor := edit.tensor(value)) is not None:
+            places = torch.arange(width // smaller) * smaller // block
+            name, split = f"{node.name}/blocks", tensor.index_select(axis, places)
+            kind = CODE_TYPES.get(value.dtype or 0)
+            node.replace_input_with(
+                index, edit.codes(name, split, kind) if kind else edit.constant(name, split)
+            )
+    node.attributes["block_size"] = ir.AttrInt64("block_size", smaller)
+    return True
