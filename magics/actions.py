@@ -15,7 +15,7 @@ from nbtrt.benchmarking.runner import benchmark
 from nbtrt.benchmarking.timings import Timings
 from nbtrt.capture.lines import users_traceback
 from nbtrt.core.cache import clear_cache
-from nbtrt.core.errors import OptionError, did_you_mean
+from nbtrt.core.errors import OptionError, TuningError, did_you_mean
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import Accuracy
 from nbtrt.core.settings import Settings, settings_from
@@ -27,13 +27,16 @@ from nbtrt.module import TRTModule
 from nbtrt.runtime.accelerated import acceleration_of
 from nbtrt.shapes.recording import Recording
 from nbtrt.status import status
+from nbtrt.tuning.trials import Tuning
+from nbtrt.tuning.tuner import run_tuning
 from nbtrt.widgets.accelerated import AcceleratedDashboard
 from nbtrt.widgets.coverage import CoverageExplorer
 from nbtrt.widgets.dashboard import Dashboard
+from nbtrt.widgets.history import History
 from nbtrt.widgets.panel import Panel
 from nbtrt.widgets.progress import showing_progress
 from nbtrt.widgets.status_html import status_bundle
-from nbtrt.widgets.workbench import Workbench
+from nbtrt.widgets.workbench import Workbench, histories
 
 
 class Host(Protocol):
@@ -90,6 +93,46 @@ class Actions:
             name, panel = example.name, CoverageExplorer(report)
         self._magics.outputs.show("trtcoverage", name, panel)
         return report
+
+    def trttune(self, cell: None) -> Tuning:
+        __tracebackhide__ = True
+        rest, name = self._arguments.rest, self._chosen_name()
+        if len(rest) != 1:
+            raise OptionError("Name one model, as in: %trttune model --data $data")
+        path, word = self._path(rest), rest[0].text.removeprefix("$")
+        model = path or Word(word, f"${word}").value(self._names)
+        is_converted = _is_converted(model)
+        fresh = variable_name(Path(path).stem if path else word)
+        name = name or (word.replace(".", "_") if is_converted else fresh)
+        data, defaults = self._options.pop("data", None), self._magics.defaults()
+        options = {k: v for k, v in defaults.items() if k != "precision" and not is_converted}
+        try:
+            with showing_progress() as bar:
+                result = run_tuning(
+                    model, data, options | self._options, bar.stage, self._defaults()
+                )
+        except TuningError as error:
+            display(Tuning(trials=error.trials))
+            raise
+        self._show_tuning(result, name, fresh)
+        return result
+
+    def _show_tuning(self, result: Tuning, name: str, usual_name: str) -> None:
+        if result.best is None:
+            display(result)
+            return
+        self._shell.user_ns[name], variables = result.best, self._arguments.variables
+        data = variables[variables.index("--data") + 1] if "--data" in variables else "$data"
+        flags = [data if flag == "$data" else flag for flag in result.flags]
+        result.flags = ["--name", name] * (name != usual_name) + flags
+        history = History.of(result)
+        if acceleration := acceleration_of(result.best):
+            names, defaults = self._shell.user_ns, self._defaults()
+            panel: Panel = AcceleratedDashboard(name, names, acceleration, history, defaults)
+        else:
+            histories[result.best] = history
+            panel = Dashboard(self._workbench(name, result.best), "Builds")
+        self._magics.outputs.show("trttune", name, panel)
 
     def _dashboard(self, name: str, converted: Any, usual_name: str | None = None) -> Panel:
         if acceleration := acceleration_of(converted):
@@ -241,7 +284,6 @@ class Actions:
             name, module, self._shell.user_ns, self._defaults(), self._magics.bench_seconds
         )
         if usual_name is not None:
-            bench.remember_flags(
-                ["--name", name] * (name != usual_name) + self._arguments.variables
-            )
+            naming = ["--name", name] * (name != usual_name)
+            bench.history.flags = naming + self._arguments.variables
         return bench

@@ -29,6 +29,19 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 FLAGS: dict[str, tuple[Flag, ...]] = {
     "trtconvert": CONVERT_FLAGS,
     "trtcoverage": CONVERT_FLAGS[1:],
+    "trttune": (
+        Flag("data", "object", "$DATA", "a recording, a DataLoader or any iterable of real calls"),
+        Flag("metric", "object", "$FUNCTION", "gives a model's score; higher is better"),
+        Flag("max_drop", "number", "X", "how far the score may fall below the original's"),
+        Flag("precisions", "list", "LIST", "to try, as in fp16,int8"),
+        Flag("profiles", "list", "COUNTS", "the numbers of profiles to try; by default, 1,2,4"),
+        Flag("headroom", "number", "X", "the share by which each max exceeds the largest call"),
+        Flag("max_memory", "bytes", "SIZE", "a limit on the plan and its activations, as in 2G"),
+        Flag("max_latency", "number", "MS", "a limit on the 95th percentile of the calls"),
+        Flag("objective", "text", "WHAT", "latency or throughput"),
+        Flag("seconds", "number", "S", "start no trial after this time"),
+        *(flag for flag in CONVERT_FLAGS if flag.key not in ("precision", "calibration")),
+    ),
     "trtshapes": (Flag("seen", "object", "$RECORDING", "sizes from nbtrt.record, to show"),),
     "trtaccuracy": (Flag("trace", "switch", "", "also measure the error along the model"),),
     "trtbench": (
@@ -158,6 +171,18 @@ class TRTMagics(Magics):
         """
         __tracebackhide__ = True
         return self._run("trtcoverage", line, cell, local_ns)
+
+    @line_magic
+    @_magic
+    def trttune(self, line: str, local_ns: Any = None) -> Any:
+        """Try precisions and profiles on real calls, show the trials, and bind the best.
+
+            %trttune model --data $data --metric $metric --max-drop 0.01
+
+        The best is bound as model_trt. The model may also be converted or accelerated already.
+        """
+        __tracebackhide__ = True
+        return self._run("trttune", line, None, local_ns)
 
     @line_magic
     @_magic

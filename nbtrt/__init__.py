@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         remove_converter,
     )
     from nbtrt.shapes.recording import record
+    from nbtrt.tuning.tuner import tune
 
 __all__ = [
     "NbtrtError",
@@ -39,6 +40,7 @@ __all__ = [
     "record",
     "remove_converter",
     "save",
+    "tune",
 ]
 
 # Imported on first use, so that loading the extension does not wait for torch.
@@ -57,6 +59,7 @@ _HOMES = {
     "record": "shapes.recording",
     "remove_converter": "rewrites.registry",
     "save": "api",
+    "tune": "tuning.tuner",
 }
 
 _checkout.find_sibling_packages()

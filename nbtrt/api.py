@@ -29,6 +29,7 @@ from nbtrt.pipeline.calibration_data import read_calibration
 from nbtrt.pipeline.conversion import run_conversion
 from nbtrt.pipeline.examples import private_call, same_form
 from nbtrt.pipeline.module_source import NOTHING_CONVERTED, ModuleSource
+from nbtrt.pipeline.onnx_file.file import OnnxFile
 from nbtrt.pipeline.onnx_file.source import open_onnx
 from nbtrt.pipeline.source import ModelSource
 from nbtrt.precision.recipe import recipe_for
@@ -175,7 +176,7 @@ def prepare(
         if isinstance(module, str | os.PathLike) and str(module).lower().endswith(".pt2"):
             with log_capture.collect([]):
                 module = callables.read_program(module)
-        if isinstance(module, str | os.PathLike):
+        if isinstance(module, str | os.PathLike | OnnxFile):
             source: ModelSource = open_onnx(module, *calls[0], shapes)
         elif isinstance(module, ExportedProgram):
             is_bare = calls[0][0] is None and not calls[0][1] and module.example_inputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -124,7 +124,8 @@ class TRTModule(nn.Module):
 
     def check_shapes(self, shapes: Any) -> None:
         """Raise the error that `with_shapes(shapes)` would for these shapes, without building."""
-        check_shapes(source_of(self), shapes, conversion_of(self).settings)
+        converted = conversion_of(self)
+        check_shapes(source_of(self), _in_full(shapes, converted), converted.settings)
 
     def error_by_module(self) -> list[LayerError]:
         """The error after each submodule on the example, in running order."""
@@ -234,19 +235,21 @@ def source_of(module: TRTModule) -> ModelSource:
     return source
 
 
+def _in_full(shapes: Any, converted: CompiledModel) -> Any:
+    """A named axis alone changes that axis, and leaves the rest as it was built."""
+    space = converted.guard.space
+    built, axes = space.specs(), space.profiles[0].keys()
+    only = shapes[0] if isinstance(shapes, list | tuple) and len(shapes) == 1 else shapes
+    if isinstance(only, Mapping) and only and only.keys() <= axes - built[0].keys():
+        return [with_axes_set(profile, parse_profiles(only)[0]) for profile in built]
+    return shapes
+
+
 def rebuild(
     module: TRTModule, options: dict[str, Any], progress: Progress | None = None
 ) -> TRTModule:
     converted, source, options = conversion_of(module), source_of(module), dict(options)
-    built = converted.guard.space.specs()
-    shapes = parse_profiles(options.pop("shapes", built))
-    # A named axis alone changes that axis, and leaves the rest as it was built.
-    if (
-        len(shapes) == 1
-        and shapes[0]
-        and shapes[0].keys() <= converted.guard.space.profiles[0].keys() - built[0].keys()
-    ):
-        shapes = [with_axes_set(profile, shapes[0]) for profile in built]
+    shapes = _in_full(options.pop("shapes", converted.guard.space.specs()), converted)
     data = options.pop("calibration", None)
     settings = settings_from({"resize_example": True, **options}, converted.settings)
     is_quantised = recipe_for(settings.precision).is_quantised

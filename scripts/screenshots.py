@@ -1,4 +1,4 @@
-"""Takes the docs' pictures of the dashboard: python -m scripts.screenshots FOLDER [light|dark]"""
+"""Takes the docs' pictures: python -m scripts.screenshots FOLDER light|dark [SCENE...]"""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tests.browser.lab import notebook
+from tests.browser.lab import Notebook, notebook
 
-SETUP = """\
+IMPORTS = f"""\
 %load_ext nbtrt
+import sys; sys.path.append({str(Path(__file__).resolve().parents[1])!r})
 import nbtrt, timm, torch
-from torch import nn
-
+from torch import nn"""
+NETWORK = """\
 class Whiten(nn.Module):
     def forward(self, x):
         cov = x @ x.mT / x.shape[-1] + torch.eye(x.shape[1])
@@ -38,54 +39,87 @@ CONVERT = "%%trtconvert --shape x batch=1:4:8,3,224,224\nmodel(torch.randn(4, 3,
 QUANTISE = """\
 %%trtconvert --precision int8 --calibration $batches
 resnet(batches[0])"""
-PHOTOGRAPHS = f"""\
-import sys; sys.path.append({str(Path(__file__).resolve().parents[1])!r})
+PHOTOGRAPHS = """\
 from tests.photographs import crops
 resnet, batches = timm.create_model("resnet18", True).eval(), crops(32, seed=0).split(8)"""
 
 
-def shoot(folder: Path, theme: str) -> None:
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        notebook(
-            Path(scratch), [SETUP, CONVERT, PHOTOGRAPHS, QUANTISE], f"JupyterLab {theme.title()}"
-        ) as lab,
-    ):
-        lab.run(0)
-        output = lab.run(1)
+REQUESTS = """\
+from tests.traffic import sentences_in_requests
+from tests.trained import MINILM, pretrained, tokenised
+model, requests = pretrained(MINILM), [tokenised(MINILM, s) for s in sentences_in_requests(300)]
+with nbtrt.record(model, keep=24) as seen, torch.no_grad():
+    vectors = [model(**request).last_hidden_state[:, 0] for request in requests]
 
-        def tab(name: str) -> None:
-            output.locator(".lm-TabBar-tab", has_text=name).click()
+def metric(model):
+    again = [model(**request).last_hidden_state[:, 0] for request in requests[:24]]
+    return torch.cosine_similarity(torch.cat(again), torch.cat(vectors[:24])).mean()"""
+TUNE = "%trttune model --data $seen --metric $metric --max-drop 0.002 --profiles 1,4"
 
-        def save(name: str, cell: int = 1) -> None:
-            lab.page.mouse.move(0, 0)
-            lab.page.wait_for_timeout(700)
-            lab.cell(cell).screenshot(path=folder / f"{name}-{theme}.png")
 
-        expect(output).to_contain_text("Segments")
-        save("coverage")
-        tab("Latency")
-        output.get_by_role("button", name="Run benchmark").click()
-        expect(output.locator("img.nbtrt-plot")).to_be_visible()
-        save("latency")
-        tab("Accuracy")
-        output.get_by_role("button", name="fp16").click()
-        output.get_by_role("button", name="Rebuild").click()
-        expect(output).to_contain_text("now holds the new build")
-        output.get_by_role("button", name="Trace the error").click()
-        expect(output.locator("img.nbtrt-plot")).to_be_visible()
-        save("accuracy")
-        tab("Shapes")
-        output.locator(".nbtrt-opt input").nth(1).fill("4")
-        expect(output.locator(".nbtrt-faulty")).to_be_visible()
-        save("shapes")
-        lab.run(2)
-        output = lab.run(3)
-        tab("Accuracy")
-        expect(output.locator("img.nbtrt-plot")).to_be_visible()
-        save("ranking", 3)
+class Camera:
+    """Pictures of the dashboard under one cell."""
+
+    def __init__(self, lab: Notebook, cell: int, pattern: str) -> None:
+        self._lab, self._cell, self._pattern = lab, cell, pattern
+        self.output = lab.run(cell, patience=900_000)
+
+    def tab(self, name: str) -> None:
+        self.output.locator(".lm-TabBar-tab", has_text=name).click()
+
+    def click(self, button: str) -> None:
+        self.output.get_by_role("button", name=button).click()
+
+    def save(self, name: str, has_plot: bool = False) -> None:
+        if has_plot:
+            expect(self.output.locator("img.nbtrt-plot:visible").first).to_be_visible()
+        self._lab.page.mouse.move(0, 0)
+        self._lab.page.wait_for_timeout(700)
+        self._lab.cell(self._cell).screenshot(path=self._pattern.format(name))
+
+
+def conversion(camera: Camera) -> None:
+    expect(camera.output).to_contain_text("Segments")
+    camera.save("coverage")
+    camera.tab("Latency")
+    camera.click("Run benchmark")
+    camera.save("latency", has_plot=True)
+    camera.tab("Accuracy")
+    camera.click("fp16")
+    camera.click("Rebuild")
+    expect(camera.output).to_contain_text("now holds the new build")
+    camera.click("Trace the error")
+    camera.save("accuracy", has_plot=True)
+
+
+def ranking(camera: Camera) -> None:
+    camera.tab("Accuracy")
+    camera.save("ranking", has_plot=True)
+
+
+def tuning(camera: Camera) -> None:
+    camera.save("builds", has_plot=True)
+    camera.tab("Shapes")
+    camera.click("Suggest")
+    camera.output.get_by_role("button", name="Profile 1").click()
+    camera.save("shapes")
+
+
+SCENES = {
+    conversion: [NETWORK, CONVERT],
+    ranking: [PHOTOGRAPHS, QUANTISE],
+    tuning: [REQUESTS, TUNE],
+}
+
+
+def shoot(folder: Path, theme: str, names: list[str]) -> None:
+    for scene, (setup, cell) in SCENES.items():
+        if scene.__name__ in names or not names:
+            cells, look = [f"{IMPORTS}\n{setup}", cell], f"JupyterLab {theme.title()}"
+            with tempfile.TemporaryDirectory() as tmp, notebook(Path(tmp), cells, look) as lab:
+                lab.run(0, patience=300_000)
+                scene(Camera(lab, 1, str(folder / f"{{}}-{theme}.png")))
 
 
 if __name__ == "__main__":
-    for chosen in sys.argv[2:] or ("light", "dark"):
-        shoot(Path(sys.argv[1]), chosen)
+    shoot(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import ipywidgets as w
 
 from nbtrt.benchmarking.timings import Timings
@@ -32,7 +34,8 @@ def timings_html(timings: Timings) -> Html:
 class LatencyView:
     """The dashboard's tab that runs and plots a benchmark."""
 
-    def __init__(self, panel: Panel, bench: Workbench) -> None:
+    def __init__(self, panel: Panel, bench: Workbench, on_measured: Callable[[], None]) -> None:
+        self._on_measured = on_measured
         self._panel, self._bench, self._progress = panel, bench, ProgressBar()
         self.run = panel.button("Run benchmark", self._measure, button_style="primary")
         self.seconds = w.FloatText(
@@ -51,7 +54,21 @@ class LatencyView:
         invitation = div(
             f"Times {executor} against eager torch, at opt and along each range.", css="dim"
         )
-        self.result.value = timings_body(timings) if timings else invitation
+        self.result.value = markup.join(
+            timings_body(timings) if timings else invitation, self._curves()
+        )
+
+    def _curves(self) -> Html | None:
+        """Of every build that has been timed."""
+        history = self._bench.history
+        if len(history.timings) < 2:
+            return None
+        from nbtrt.widgets.build_plots import curves_figure  # matplotlib is slow to import
+
+        figure = curves_figure(
+            {f"{n}: {history.builds[n - 1].label}": t for n, t in history.timings.items()}
+        )
+        return figure and markup.image(figure._repr_png_(), "The latency of each build")
 
     def _measure(self) -> None:
         self._panel.message.value = ""
@@ -60,4 +77,5 @@ class LatencyView:
                 seconds=self.seconds.value, compile=self.compile.value, progress=bar.advance
             )
         self.load()
+        self._on_measured()
         self._panel.refresh_output()

@@ -61,11 +61,17 @@ def heading(text: str) -> Html:
     return div(text, css="heading")
 
 
+def line(title: str, magic: str) -> Html:
+    """A line for the user to copy."""
+    return join(heading(title), div(code(magic), css="line"))
+
+
 def note(text: str, kind: str = "notice") -> Html:
-    """`kind` is "notice", "error" or "done"."""
+    """`kind` is "notice", "error", "done" or "next"."""
     label, colour = {
         "notice": ("Notice", "torch"),
         "error": ("✗ Error", "bad"),
+        "next": ("Next", "rewritten"),
         "done": ("✓ Done", "native"),
     }[kind]
     return div(tag("b", f"{label}: "), span(text), css=f"note {colour}")
@@ -74,6 +80,22 @@ def note(text: str, kind: str = "notice") -> Html:
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
     body = (tag("tr", (tag("td", cell) for cell in row)) for row in rows)
     return tag("table", tag("tr", (tag("th", cell) for cell in header)), body, css="table")
+
+
+def button(
+    action: str, value: str, label: object, spoken: str, css: str = "button", **more: str
+) -> Html:
+    """For a `Controls` widget, as is a `tick`."""
+    return tag("button", label, css=css, **_control(action, value, spoken), **more)
+
+
+def tick(action: str, value: str, spoken: str) -> Html:
+    box = tag("input", type="checkbox", title=spoken, **_control(action, value, spoken))
+    return Html(box.removesuffix("</input>"))
+
+
+def _control(action: str, value: str, spoken: str) -> dict[str, str]:
+    return {"data-action": action, "data-value": value, "aria-label": spoken}
 
 
 def histogram(bars: Sequence[tuple[float, str, str]]) -> Html:

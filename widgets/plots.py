@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,12 +18,14 @@ from nbtrt.core.errors import OptionError, did_you_mean
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import LayerError
 from nbtrt.ir.quantised import FORMATS
+from nbtrt.shapes.ranges import Range
 
 # Okabe and Ito's colours, which stay distinct to colour-blind readers; markers differ too.
-_COLOURS = ("#009E73", "#0072B2", "#CC79A7", "#56B4E9", "#E69F00")
+COLOURS = ("#009E73", "#0072B2", "#CC79A7", "#56B4E9", "#E69F00")
 _GREYS = ("#6b6b6b", "#a08a5a", "#9a9a9a")
-_TORCH, _MARKERS = "#D55E00", "osD^vP"
-_BARS = 15
+_TORCH, MARKERS = "#D55E00", "osD^vP"
+_PROFILES = ("#0072B2", "#009E73", "#B8860B", "#8E5BB8", "#CC79A7", "#3A9FB5")  # as in style.css
+_BARS, _LETTERS_AN_INCH, _LEGEND_LETTERS = 15, 9, 64
 _LARGEST_ERROR = 10.0  # an infinite one has no bar
 Draw = Callable[[Any], None]
 
@@ -36,17 +39,19 @@ class Plot(Figure):
         return file.getvalue()
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     return text.replace("$", r"\$")  # or matplotlib reads it as mathematics
 
 
 def _tail(text: str, length: int) -> str:
-    return _plain(text if len(text) <= length else "…" + text[1 - length :])
+    return plain(text if len(text) <= length else "…" + text[1 - length :])
 
 
-def _style(axes: Any, title: str, x: str, y: str = "") -> None:
-    axes.set_title(_plain(title), loc="left", fontsize=10, fontweight="bold")
-    axes.set_xlabel(_plain(x), fontsize=9)
+def style(axes: Any, title: str, x: str, y: str = "") -> None:
+    inches = axes.figure.get_figwidth() / axes.get_subplotspec().get_geometry()[1]
+    title = textwrap.fill(title, int(_LETTERS_AN_INCH * inches), max_lines=4)
+    axes.set_title(plain(title), loc="left", fontsize=10, fontweight="bold")
+    axes.set_xlabel(plain(x), fontsize=9)
     axes.set_ylabel(y, fontsize=9)
     axes.tick_params(which="both", labelsize=8.5, length=2)
     axes.spines[["top", "right"]].set_visible(False)
@@ -58,11 +63,11 @@ def _style(axes: Any, title: str, x: str, y: str = "") -> None:
 def _looks(timings: Timings) -> dict[str, dict[str, str]]:
     looks = {}
     for index, series in enumerate(timings.series):
-        palette = _COLOURS if series.is_converted else _GREYS
+        palette = COLOURS if series.is_converted else _GREYS
         alike = sum(other.is_converted == series.is_converted for other in timings.series[:index])
         looks[series.name] = {
             "color": palette[alike % len(palette)],
-            "marker": _MARKERS[index % len(_MARKERS)],
+            "marker": MARKERS[index % len(MARKERS)],
         }
     return looks
 
@@ -74,16 +79,20 @@ def _distribution(timings: Timings, axes: Any) -> None:
         axes.scatter(
             ms, row + jitter.uniform(-0.14, 0.14, len(ms)), s=12, alpha=0.45, linewidths=0, **look
         )
-        marks = [percentile(ms, p) for p in (50, 90, 99)]
+        marks = [percentile(ms, p) for p in timings.percentiles]
         axes.vlines(
             marks, row - 0.22, row + 0.22, colors="#222", linestyles=["-", "--", ":"], linewidth=1.2
         )
-        label = "   ".join(f"p{p} {mark:.3g}" for p, mark in zip((50, 90, 99), marks, strict=True))
+        label = "   ".join(
+            f"p{p} {mark:.3g}" for p, mark in zip(timings.percentiles, marks, strict=True)
+        )
         axes.text(0.01, row - 0.27, label, transform=axes.get_yaxis_transform(), fontsize=8.5)
-    axes.set_yticks(range(len(timings.series)), [_plain(series.name) for series in timings.series])
+    axes.set_yticks(
+        range(len(timings.series)), [_tail(series.name, 20) for series in timings.series]
+    )
     axes.set_ylim(len(timings.series) - 0.6, -0.6)
     axes.set_xlim(0, 1.15 * max(percentile(ms, 99) for ms in timings.main.ms.values()))
-    _style(axes, f"Latency {timings.subject}"[:60], "milliseconds")
+    style(axes, f"Latency {timings.subject}", "milliseconds")
 
 
 def _sweep(timings: Timings, sweep: Sweep, throughput: bool, axes: Any) -> None:
@@ -95,32 +104,42 @@ def _sweep(timings: Timings, sweep: Sweep, throughput: bool, axes: Any) -> None:
         low, middle, high = np.reshape(quartiles, (-1, 3)).T
         axes.plot(list(points), middle, markersize=4, **look)
         axes.fill_between(list(points), low, high, color=look["color"], alpha=0.15, linewidth=0)
-    marks = {
-        size: word
-        for word in ("min", "max", "opt")
-        for span in sweep.ranges
-        for size in [getattr(span, word)]
-    }
-    for size, word in marks.items():
-        axes.axvline(size, color="#888", linestyle="--" if word == "opt" else ":", linewidth=1)
-        axes.annotate(
-            word,
-            (size, 0.02),
-            xycoords=axes.get_xaxis_transform(),
-            xytext=(2, 0),
-            textcoords="offset points",
-            fontsize=8,
-            color="#555",
-        )
-    if min(marks) > 0 and max(marks) > 16 * min(marks):
-        axes.set_xscale("log")
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xticks(list(sweep.points), map(str, sweep.points))
-    axes.set_ylim(bottom=0)
+    shade_profiles(axes, sweep.ranges, list(sweep.points))
     what, unit = (
         ("Throughput", "samples (axis 0) per second") if throughput else ("Latency", "milliseconds")
     )
-    _style(axes, f"{what} along {sweep.axis}", "size", unit)
+    style(axes, f"{what} along {sweep.axis}", "size", unit)
+
+
+def shade_profiles(axes: Any, ranges: Sequence[Range], sizes: Sequence[int]) -> None:
+    """Each profile's range as a band along the foot, with a diamond at its opt."""
+    low, high = min(*sizes, *(r.min for r in ranges)), max(*sizes, *(r.max for r in ranges))
+    if low > 0 and high > 16 * low:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    lane, top = min(0.06, 0.3 / len(ranges)), axes.get_ylim()[1]
+    for number, span in enumerate(ranges):
+        colour, foot = _PROFILES[number % len(_PROFILES)], lane * number
+        axes.axvspan(span.min, span.max, color=colour, alpha=0.05, linewidth=0)
+        axes.axvspan(
+            span.min, span.max, foot, foot + 0.85 * lane, color=colour, alpha=0.3, linewidth=0
+        )
+        place = {"transform": axes.get_xaxis_transform(), "color": colour}
+        axes.plot(span.opt, foot + 0.42 * lane, "D", markersize=4, **place)
+    share = lane * len(ranges)
+    axes.set_ylim(-top * share / (1 - share), top)
+    axes.set_yticks([tick for tick in axes.get_yticks() if 0 <= tick <= top])
+    ticks = _legible(sizes, axes.get_xscale() == "log")
+    axes.set_xticks(ticks, map(str, ticks))
+
+
+def _legible(sizes: Sequence[int], is_log: bool) -> list[int]:
+    """Less those whose label would touch the last one's."""
+    places = np.log(sizes) if is_log else np.array(sizes)
+    kept = [0]
+    for index, place in enumerate(places):
+        kept += [index] if place - places[kept[-1]] > np.ptp(places) / 14 else []
+    return [sizes[index] for index in kept]
 
 
 def _bars(title: str, times: dict[str, dict[str, float]], axes: Any) -> None:
@@ -134,7 +153,7 @@ def _bars(title: str, times: dict[str, dict[str, float]], axes: Any) -> None:
         rest = sum(ms for label, ms in rows if label not in slowest)
         rows = [*(row for row in rows if row[0] in slowest), ("all others", rest)]
     for index, (label, ms) in enumerate(rows):
-        look = {"color": _TORCH, "hatch": "///"} if "torch" in label else {"color": _COLOURS[0]}
+        look = {"color": _TORCH, "hatch": "///"} if "torch" in label else {"color": COLOURS[0]}
         axes.bar_label(
             axes.barh(index, ms, 0.6, edgecolor="white", **look),
             fmt="%.3g",
@@ -144,7 +163,7 @@ def _bars(title: str, times: dict[str, dict[str, float]], axes: Any) -> None:
     axes.set_yticks(range(len(rows)), [_tail(label, 36) for label, _ in rows])
     axes.set_ylim(max(len(rows), 3) - 0.4, -0.6)
     axes.margins(x=0.15)
-    _style(axes, title, "milliseconds")
+    style(axes, title, "milliseconds")
 
 
 def timings_figure(timings: Timings, kind: str = "all") -> Plot:
@@ -162,7 +181,12 @@ def timings_figure(timings: Timings, kind: str = "all") -> Plot:
     pairs = [
         draw for pair in zip(panels["latency"], panels["throughput"], strict=True) for draw in pair
     ]
-    panels["all"] = [*panels["distribution"], *panels["segments"], *pairs, *panels["layers"]]
+    split = {"segments": timings.segments, "layers": timings.layers}
+    # One bar says nothing that the distribution does not.
+    bars = [
+        d for name, t in split.items() for d in panels[name] if any(len(x) > 1 for x in t.values())
+    ]
+    panels["all"] = [*pairs, *panels["distribution"], *bars]
     if kind not in panels:
         raise OptionError(
             f"There is no plot {kind!r}.{did_you_mean(str(kind), panels)} Plots: "
@@ -177,13 +201,24 @@ def timings_figure(timings: Timings, kind: str = "all") -> Plot:
     columns = min(len(panels[kind]), 2)
     rows = -(len(panels[kind]) // -columns)
     figure = Plot(
-        figsize=(2 + 4.25 * columns, 0.8 + 2.45 * rows), layout="constrained", facecolor="white"
+        figsize=(2 + 4.25 * columns, 1.0 + 2.45 * rows), layout="constrained", facecolor="white"
     )
     for index, draw in enumerate(panels[kind], 1):
-        draw(figure.add_subplot(rows, columns, index))
-    figure.suptitle(_plain(timings.title), fontsize=11, x=0.005, ha="left")
+        is_alone = index == len(panels[kind]) and index % columns  # in its row
+        draw(
+            figure.add_subplot(rows, 1, rows)
+            if is_alone
+            else figure.add_subplot(rows, columns, index)
+        )
+    figure.suptitle(plain(timings.title), fontsize=11, x=0.005, ha="left")
     handles = [Line2D([], [], **look) for look in _looks(timings).values()]  # type: ignore[arg-type]
-    labels = [_plain(series.label) for series in timings.series]
+    labels = [plain(series.label) for series in timings.series]
+    if any(panels[kind].count(draw) for draw in pairs):
+        handles.append(
+            Line2D([], [], color=_PROFILES[0], marker="D", markersize=4, lw=6, alpha=0.4)
+        )
+        labels.append("a profile's range, and its opt")
+    labels = [textwrap.fill(label, _LEGEND_LETTERS) for label in labels]
     figure.legend(
         handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9
     )
@@ -194,10 +229,10 @@ def error_figure(errors: Sequence[LayerError], executor: str) -> Plot:
     figure = Plot(figsize=(10.5, 3), layout="constrained", facecolor="white")
     axes = figure.add_subplot()
     relative = [max(error.relative, 1e-9) for error in errors]
-    axes.semilogy(relative, color=_COLOURS[1], marker=".", markersize=4)
+    axes.semilogy(relative, color=COLOURS[1], marker=".", markersize=4)
     first = next((index for index, error in enumerate(errors) if error.diverges), None)
     if first is not None:
-        label = _plain(f"first to diverge: {errors[first].module or '(top)'}")
+        label = plain(f"first to diverge: {errors[first].module or '(top)'}")
         axes.scatter(
             [first], [relative[first]], color=_TORCH, marker="X", s=80, zorder=3, label=label
         )
@@ -206,7 +241,7 @@ def error_figure(errors: Sequence[LayerError], executor: str) -> Plot:
     axes.set_xticks(
         ticks, [_tail(errors[i].module or "(top)", 26) for i in ticks], rotation=25, ha="right"
     )
-    _style(axes, f"Error along the model, in {executor}", "", "relative error")
+    style(axes, f"Error along the model, in {executor}", "", "relative error")
     return figure
 
 
@@ -218,9 +253,7 @@ def ranking_figure(report: Report) -> Plot:
     for precision in dict.fromkeys(layer.precision or "torch" for layer in layers):
         rows = [i for i, layer in enumerate(layers) if (layer.precision or "torch") == precision]
         look: dict[str, Any] = (
-            {"color": _COLOURS[1]}
-            if precision in FORMATS
-            else {"color": _COLOURS[4], "hatch": "//"}
+            {"color": COLOURS[1]} if precision in FORMATS else {"color": COLOURS[4], "hatch": "//"}
         )
         errors = [min(layers[i].error, _LARGEST_ERROR) for i in rows]
         bars = axes.barh(
@@ -238,5 +271,5 @@ def ranking_figure(report: Report) -> Plot:
     axes.legend(frameon=True, edgecolor="none", fontsize=9, loc="lower right")
     some = f": the worst {len(layers)} of {len(report.ranking)}" * (len(report.ranking) > _BARS)
     title = f"Error when one layer alone is quantised{some}"
-    _style(axes, title, "share of the output's norm, simulated on the CPU")
+    style(axes, title, "share of the output's norm, simulated on the CPU")
     return figure

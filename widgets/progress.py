@@ -28,18 +28,22 @@ class ProgressBar:
         self._bar, self._label = w.FloatProgress(max=1.0), w.Label()
         self.widget = row(self._bar, self._label, display="none")
         self._in_terminal = not hasattr(get_ipython(), "kernel") and sys.stderr.isatty()
+        self._trial = ""
         self._terminal = sys.stderr  # which a conversion diverts
 
     def stage(self, name: str, count: Count | None = None, /) -> None:
-        if count:
+        if count and name == "tune":  # the stages that follow are this trial's
+            self._trial = f"Trial {count.number} ({count.label}): "
+        elif count:
             done = (count.number - 1) / count.total if count.total else 0.0
             of = f" of {count.total}" if count.total else ""
             self.advance(done, f"Calibrating. {count.label} {count.number}{of}")
-            return
-        number = list(_STAGES).index(name) + 1
-        self.advance((number - 0.5) / len(_STAGES), f"{number}/{len(_STAGES)}  {_STAGES[name]}")
+        else:
+            number = list(_STAGES).index(name) + 1
+            self.advance((number - 0.5) / len(_STAGES), f"{number}/{len(_STAGES)}  {_STAGES[name]}")
 
     def advance(self, done: float, label: str) -> None:
+        label = self._trial + label
         self._bar.value, self._label.value = done, f"{label}…"
         set_visible(self.widget, True)
         if self._in_terminal:

@@ -19,10 +19,13 @@ from nbtrt.core.report_rows import STATUSES, OpRow, SegmentRow, by_op
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html
 from nbtrt.widgets.markup import Html, code, div, heading, join, span, tag
+from nbtrt.widgets.model_map import model_map
 
 # More than this would make the page slow; searching reaches the rest.
 _SITES, _BRANCHES, _SEGMENTS, _CROSSINGS = 25, 40, 60, 3
 _BEST_FIRST = STATUSES[::-1]
+# What `torch_ops` and `torch_modules` hold; None where there is nothing to rebuild, and so no tick.
+Ticked = Mapping[str, Sequence[str]] | None
 
 
 def report_html(report: Report, name: str | None = None, more: Html | None = None) -> Html:
@@ -30,6 +33,7 @@ def report_html(report: Report, name: str | None = None, more: Html | None = Non
         headline(report, name),
         parts_and_misses(report),
         overview(report),
+        model_map(report),
         heading("Ops"),
         op_table(report.ops, report),
         accuracy_html(report),
@@ -128,6 +132,7 @@ def overview(report: Report) -> Html:
         ),
         css="bars",
     )
+    bars = join(markup.note(report.next_step, "next"), bars)
     if report.parts or not report.segments:  # the user's own code decides the order of parts
         return bars
     return join(bars, heading("Segments, in running order"), strip(report.segments))
@@ -152,9 +157,10 @@ def strip(segments: Sequence[SegmentRow]) -> Html:
         )
         detail = memory_text(segment) if in_engine else segment.first.split()[0]
         engines += in_engine
+        *facts, last = (plural(segment.ops, "op"), *detail.split(", "))
         box = div(
             label,
-            div(f"{plural(segment.ops, 'op')} · {detail}", css="dim"),
+            div(((span(f"{fact},"), " ") for fact in facts), span(last), css="dim"),
             css=f"segment {'native' if in_engine else 'torch'}",
             title=f"from {segment.first} to {segment.last}",
         )
@@ -163,7 +169,7 @@ def strip(segments: Sequence[SegmentRow]) -> Html:
         pieces.append(div(f"and {len(segments) - _SEGMENTS} more", css="cut"))
     elif segments:
         pieces.append(_crossing(segments[-1].outputs))
-    return div(pieces, css="strip")
+    return div(pieces, css="strip", tabindex="0")
 
 
 def _site(row: OpRow) -> Html:
@@ -187,7 +193,15 @@ def _site(row: OpRow) -> Html:
     )
 
 
-def op_table(rows: Iterable[OpRow], report: Report) -> Html:
+def _tick(option: str, name: str, can_leave: bool, ticked: Ticked) -> Html | None:
+    """The cell in which an op or a module is kept in torch."""
+    if ticked is None:
+        return None
+    is_offered = bool(name) and (can_leave or name in ticked[option])
+    return span([markup.tick(option, name, f"Keep {name} in torch")] * is_offered, css="keep")
+
+
+def op_table(rows: Iterable[OpRow], report: Report, ticked: Ticked = None) -> Html:
     work = sum(row.flops for row in report.ops) or 1
     groups = by_op(rows)
     lines = []
@@ -200,6 +214,7 @@ def op_table(rows: Iterable[OpRow], report: Report) -> Html:
             markup.status(first.status),
             span(percent(sum(site.flops for site in sites) / work), css="number dim"),
             span(first.reason),
+            _tick("torch_ops", first.op, first.status != "torch", ticked),
             css="row",
         )
         more = div(f"and {len(sites) - _SITES:,} more; search to find one", css="site dim")
@@ -219,6 +234,7 @@ def op_table(rows: Iterable[OpRow], report: Report) -> Html:
         span("Status"),
         span("FLOPs", css="number"),
         span("Reason"),
+        span("Keep in torch", css="keep") if ticked else None,
         css="row head",
     )
     return div(header, lines or div("No op matches.", css="site dim"), css="scroll")
@@ -232,7 +248,7 @@ class _Branch:
     children: dict[str, _Branch] = field(default_factory=dict)
 
 
-def module_tree(rows: Iterable[OpRow], title: str) -> Html:
+def module_tree(rows: Iterable[OpRow], title: str, ticked: Ticked = None) -> Html:
     root = _Branch()
     for row in rows:
         branch = root
@@ -240,13 +256,15 @@ def module_tree(rows: Iterable[OpRow], title: str) -> Html:
         for name in filter(None, row.module.split(".")):
             branch = branch.children.setdefault(name, _Branch())
             branch.counts[row.status] += row.count
+    header = (span("Module"), span("Ops", css="number"), span(), span("Status"))
     return div(
-        _branch(title, root, True) if root.counts else div("No op matches.", css="site dim"),
+        div(header, span("Keep in torch", css="keep") if ticked else None, css="row head"),
+        _branch(title, "", root, ticked) if root.counts else div("No op matches.", css="site dim"),
         css="scroll tree",
     )
 
 
-def _branch(name: str, branch: _Branch, is_root: bool = False) -> Html:
+def _branch(name: str, path: str, branch: _Branch, ticked: Ticked) -> Html:
     total, blocked = branch.counts.total(), branch.counts["torch"]
     cells = [
         code(name),
@@ -255,6 +273,7 @@ def _branch(name: str, branch: _Branch, is_root: bool = False) -> Html:
         markup.status("torch", f"{blocked:,} in torch")
         if blocked
         else markup.status("native", "all in TensorRT"),
+        _tick("torch_modules", path, blocked < total, ticked),
     ]
     if not branch.children:
         return div(cells, css="row")
@@ -266,11 +285,11 @@ def _branch(name: str, branch: _Branch, is_root: bool = False) -> Html:
         if len(children) > _BRANCHES
         else None
     )
-    opened = {"open": ""} if is_root or 0 < blocked < total else {}
+    opened = {"open": ""} if not path or 0 < blocked < total else {}
     return tag(
         "details",
         tag("summary", cells, css="row"),
-        (_branch(*c) for c in children[:_BRANCHES]),
+        (_branch(key, f"{path}.{key}".lstrip("."), c, ticked) for key, c in children[:_BRANCHES]),
         more,
         **opened,
     )

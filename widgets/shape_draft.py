@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from nbtrt.core import limits
 from nbtrt.core.errors import ShapeError
+from nbtrt.shapes.learning import learn
 from nbtrt.shapes.space import Place, ShapeSpace
 from nbtrt.shapes.spec import parse_spec
+
+SIZES = ("min", "opt", "max", "step")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One axis. A fixed one has the size `opt`."""
+    """One axis in one profile."""
 
-    ranged: bool
     min: str
     opt: str
     max: str
     step: str = "1"
     name: str = ""
 
-    @classmethod
-    def fixed(cls, size: int, name: str = "") -> Entry:
-        return cls(False, str(size), str(size), str(size), name=name)
+    @property
+    def is_fixed(self) -> bool:
+        return self.min == self.opt == self.max
 
     @property
     def is_sum(self) -> bool:
@@ -33,21 +34,18 @@ class Entry:
         return "+" in self.name or "-" in self.name
 
     def __str__(self) -> str:
-        low, opt, high, step, name = (
-            x.strip() for x in (self.min, self.opt, self.max, self.step, self.name)
-        )
         if self.is_sum:
-            return name
-        sizes = f"{low}:{opt}:{high}" + (f"/{step}" if step != "1" else "") if self.ranged else opt
-        return f"{name}={sizes}" if name else sizes
+            return self.name
+        steps = f"/{self.step}" if self.step != "1" else ""
+        sizes = self.opt if self.is_fixed else f"{self.min}:{self.opt}:{self.max}{steps}"
+        return f"{self.name}={sizes}" if self.name else sizes
 
     def fault(self) -> str | None:
-        fields = ("min", "opt", "max", "step") if self.ranged else ("opt",)
-        for field in () if self.is_sum else fields:
-            text = getattr(self, field).strip()
+        for field in () if self.is_sum else SIZES:
+            text = getattr(self, field)
             if not (text.isascii() and text.isdigit()):
-                return f"{field if self.ranged else 'The size'} must be a whole number."
-        if self.name.strip() and not (self.is_sum or self.name.strip().isidentifier()):
+                return f"{field} must be a whole number."
+        if self.name and not (self.is_sum or self.name.isidentifier()):
             return "A name is one word, such as batch, or a sum, such as past+seq."
         try:
             parse_spec([str(self)], "it")
@@ -56,45 +54,74 @@ class Entry:
         return None
 
 
+@dataclass(frozen=True)
+class Axis:
+    """The axes of the inputs that move together, and so share a row of the editor."""
+
+    name: str  # given, or else the usual word for such an axis; may be empty
+    places: tuple[Place, ...]
+
+    @property
+    def label(self) -> str:
+        return self.name or "{}:{}".format(*self.places[0])
+
+
 class Draft:
     """Shapes as they are being edited, which may not be valid yet."""
 
     def __init__(self, space: ShapeSpace, example: Mapping[str, Sequence[int]]) -> None:
         self._example = example
-        self.inputs = list(space.axes)
         self.profiles: list[dict[Place, Entry]] = [
             {
-                (owner, index): Entry(False, "", "", "", name=str(a))
+                (owner, index): Entry("", "", "", name=str(a))
                 if a.terms
-                else Entry(
-                    a.min != a.max, str(a.min), str(a.opt), str(a.max), str(a.step), a.name or ""
-                )
+                else Entry(str(a.min), str(a.opt), str(a.max), str(a.step), a.name or "")
                 for owner, spec in specs.items()
                 for index, a in enumerate(spec)
             }
             for specs in space.specs()
         ]
+        usual = learn([example], in_full=True).items()
+        self._usual = {(o, i): a.name for o, spec in usual for i, a in enumerate(spec) if a.name}
 
-    def edit(self, number: int, place: Place, field: str, value: Any) -> None:
-        """Tied axes move together, and an axis that takes another's name takes its range."""
-        profile = self.profiles[number]
-        if field == "name":
-            for each in self.profiles:
-                clones = (e for p, e in each.items() if p != place and value and e.name == value)
-                each[place] = next(clones, replace(each[place], name=value))
-            return
-        name, edited = profile[place].name, replace(profile[place], **{field: value})
-        for other, entry in profile.items():
-            if other == place or (name and entry.name == name):
-                profile[other] = edited
+    def axes(self) -> list[Axis]:
+        """Axes with no name go by the usual one, as long as they are equal in every profile."""
+        taken = {entry.name for entry in self.profiles[0].values()}
+        firsts: dict[str, Place] = {}
+        groups: dict[str | Place, list[Place]] = {}
+        for place, entry in self.profiles[0].items():
+            usual = (
+                "" if entry.name or self._usual.get(place) in taken else self._usual.get(place, "")
+            )
+            first = firsts.setdefault(usual, place)
+            is_alike = all(profile[place] == profile[first] for profile in self.profiles)
+            groups.setdefault(entry.name or (is_alike and usual) or place, []).append(place)
+        return [
+            Axis(k if isinstance(k, str) else "", tuple(places)) for k, places in groups.items()
+        ]
+
+    def edit(self, number: int, axis: Axis, values: Mapping[str, str]) -> None:
+        """An axis that takes another's name takes its ranges."""
+        sizes = {field: str(values[field]).strip() for field in SIZES if field in values}
+        own = self.profiles[0][axis.places[0]].name
+        name = str(values.get("name", own or axis.name * (len(axis.places) > 1))).strip()
+        for index, profile in enumerate(self.profiles):
+            others = (
+                e for p, e in profile.items() if p not in axis.places and name == e.name != ""
+            )
+            entry = next(others, replace(profile[axis.places[0]], name=name))
+            profile |= dict.fromkeys(
+                axis.places, replace(entry, **sizes) if index == number else entry
+            )
 
     def add(self, copy_of: int | None = None) -> None:
         """A copy of a profile, or one that is fixed at the example's shapes."""
         if len(self.profiles) >= limits.MAX_PROFILES:
             raise ShapeError(f"The limit is {limits.MAX_PROFILES} profiles. Remove or widen one.")
         fixed = {
-            (owner, index): Entry.fixed(self._example[owner][index], entry.name)
+            (owner, index): Entry(size, size, size, name=entry.name)
             for (owner, index), entry in self.profiles[0].items()
+            for size in [str(self._example[owner][index])]
         }
         self.profiles.append(fixed if copy_of is None else dict(self.profiles[copy_of]))
 
@@ -103,12 +130,12 @@ class Draft:
             raise ShapeError("A module needs one profile. Edit this one, or add another first.")
         del self.profiles[number]
 
-    def faults(self) -> dict[tuple[int, Place], str]:
+    def faults(self) -> dict[tuple[int, Place | None], str]:
         return {
-            (number, place): fault
+            (number, axis.places[0]): fault
+            for axis in self.axes()
             for number, profile in enumerate(self.profiles)
-            for place, entry in profile.items()
-            if (fault := entry.fault())
+            if (fault := profile[axis.places[0]].fault())
         }
 
     def shapes(self) -> list[dict[str, str]]:
@@ -117,7 +144,7 @@ class Draft:
             {
                 owner: ",".join(str(e) for place, e in profile.items() if place[0] == owner)
                 or "scalar"
-                for owner in self.inputs
+                for owner in self._example
             }
             for profile in self.profiles
         ]

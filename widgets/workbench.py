@@ -11,16 +11,15 @@ from nbtrt.benchmarking.timings import Timings
 from nbtrt.core.errors import OptionError
 from nbtrt.core.flags import format_flags
 from nbtrt.core.progress import Progress
-from nbtrt.core.report import Report
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings
 from nbtrt.module import TRTModule, conversion_of, rebuild
 from nbtrt.shapes.space import resolve
 from nbtrt.shapes.spec import parse_profiles
+from nbtrt.tuning.trials import Trial
+from nbtrt.widgets.history import History
 
-_BUILDS_KEPT = 20
-# Flags of the cell that made a module, such as `--calibration $loader`, which no setting records.
-_cell_flags: weakref.WeakKeyDictionary[TRTModule, list[str]] = weakref.WeakKeyDictionary()
+histories: weakref.WeakKeyDictionary[TRTModule, History] = weakref.WeakKeyDictionary()
 
 
 class Workbench:
@@ -36,8 +35,9 @@ class Workbench:
     ) -> None:
         self.name, self._namespace = name, namespace
         self._defaults, self.bench_seconds = defaults or Settings(), bench_seconds
-        self._flags = _cell_flags.get(module, ["--name", name] * (name != "model_trt"))
-        self.history: list[Report] = []
+        self.history = histories.get(module) or History(["--name", name] * (name != "model_trt"))
+        if module not in histories:
+            self.history.add(conversion_of(module).settings, module.report)
         source = conversion_of(module).source
         self.seen = source and source.seen
         self._follow(module)
@@ -54,13 +54,10 @@ class Workbench:
             {name: span.opt for name, span in self.space.profiles[0].items()}
         )
         self.example = converted.source.example.shapes if converted.source else first
-        self.history = [*self.history, self.report][-_BUILDS_KEPT:]
+        histories[module] = self.history
         self.edits: dict[str, Any] = {}
         self.timings: Timings | None = None
         self.layer_errors: list[LayerError] | None = None
-
-    def remember_flags(self, words: list[str]) -> None:
-        self._flags = _cell_flags[self.module] = words
 
     @property
     def module(self) -> TRTModule:
@@ -88,18 +85,29 @@ class Workbench:
             self.settings, **options, resize_example=space.point_of(self.example) is None
         )
         return " ".join(
-            ["%%trtconvert", *self._flags, *format_flags(shapes, settings, self._defaults)]
+            ["%%trtconvert", *self.history.flags, *format_flags(shapes, settings, self._defaults)]
         )
 
     def rebuild(self, progress: Progress | None = None) -> None:
         """Build the edits. The variable changes only once that has succeeded."""
         module = rebuild(self.module, self.edits, progress)
+        self.history.add(conversion_of(module).settings, module.report)
+        self._bind(module)
+
+    def adopt(self, build: Trial, progress: Progress | None = None) -> None:
+        """Build it again, in the place of any edits. The cache usually has its plans."""
+        module = rebuild(self.module, vars(build.settings) | {"shapes": build.shapes}, progress)
+        self.history.current = build
+        self._bind(module)
+
+    def _bind(self, module: TRTModule) -> None:
+        histories.pop(self.module, None)  # it is no longer the history's current build
         self._namespace[self.name] = module
         self._follow(module)
-        self.remember_flags(self._flags)
 
     def measure(self, **options: Any) -> None:
         self.timings = benchmark({self.name: self.module}, **options)
+        self.history.note(self.timings, self.module.runtime == "tensorrt")
 
     def trace_error(self) -> None:
         self.layer_errors = self.module.error_by_module()

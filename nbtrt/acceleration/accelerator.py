@@ -22,6 +22,7 @@ from nbtrt.capture.sandbox import sandbox
 from nbtrt.core import interrupts, log_capture
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import AccuracyError, OptionError, ShapeError, UnsupportedError
+from nbtrt.core.flags import quoted
 from nbtrt.core.progress import Progress
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import Check, PartRow, merged, ranked
@@ -35,7 +36,7 @@ from nbtrt.pipeline.callables import name_of
 from nbtrt.pipeline.specialised import joined
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.accelerated import Acceleration, Site, inference_copy
-from nbtrt.shapes.spec import Spec
+from nbtrt.shapes.spec import Spec, format_spec
 from nbtrt.verify.compare import compare
 from nbtrt.verify.tolerance import rounding_of, tolerance_for
 
@@ -60,6 +61,13 @@ class Accelerator:
         sites = self.more_calls | dict(missed)
         more = {site: self.more_calls.get(site, []) + missed.get(site, []) for site in sites}
         return replace(self, more_calls=more)
+
+    def flags(self) -> list[str]:
+        """Of a magic line, for all but the settings."""
+        ranges = ([quoted(name), quoted(format_spec(spec))] for name, spec in self.shapes.items())
+        words = [word for pair in ranges for word in ("--shape", *pair)]
+        words += ["--calibration", "$data"] * (self.calibration is not None)
+        return words + ["--on-miss", self.on_miss] * (self.on_miss != "torch")
 
     def accelerate(self, progress: Progress | None = None) -> Any:
         started, log = time.perf_counter(), list[str]()

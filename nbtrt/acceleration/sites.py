@@ -34,8 +34,9 @@ from nbtrt.partition.stages import is_too_small
 from nbtrt.pipeline.callables import CallableModule
 from nbtrt.pipeline.conversion import convert_in
 from nbtrt.pipeline.module_source import ModuleSource
-from nbtrt.pipeline.observing import trace_ops
+from nbtrt.pipeline.observing import form_of, trace_ops
 from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.sharing import traces_for
 from nbtrt.pipeline.specialised import convert_whole
 from nbtrt.pipeline.tracing import traced_at_general_sizes
 from nbtrt.precision.recipe import recipe_for
@@ -89,7 +90,7 @@ class SiteConverter:
             for hooks in torch_private.forward_hooks(own):
                 hooks.clear()  # they still run, around the engines
         self._model = own if site.method == "forward" else CallableModule(getattr(own, site.method))
-        self._is_widened = False
+        self._is_widened, self._attempts = False, 0
         self._name = str(site)
         self._settings, self._shapes, self._used, self._progress = settings, shapes, used, progress
 
@@ -146,7 +147,9 @@ class SiteConverter:
         calls.sort(
             key=lambda call: -sum(size > 1 for shape in call.shapes.values() for size in shape)
         )
-        source = _SiteSource(self._model, calls, name=self._name)
+        self._attempts += 1  # they come in the same order in every trial of a tuning
+        traces = traces_for((self._name, self._attempts, form_of(calls[0])))
+        source = _SiteSource(self._model, calls, name=self._name, traces=traces)
         used: set[str] = set()
         space = ranges.space_of(calls, self._shapes, used)
         if recipe_for(self._settings.precision).is_quantised and not source.formats:

@@ -112,8 +112,10 @@ class Builder:
 
     def key(self, spec: EngineSpec) -> str:
         """Covers all that the plan is made from, so no change to the model can find a stale one."""
-        graph = spec.graph.digest(self._digests)
-        return key_of("plan", graph, self._options(spec), self._target.stamp())
+        return key_of("plan", self.digest(spec), self._options(spec), self._target.stamp())
+
+    def digest(self, spec: EngineSpec) -> str:
+        return spec.graph.digest(self._digests)
 
     def is_cached(self, spec: EngineSpec) -> bool:
         return self._cache.enabled and self._cache.has(self.key(spec))

@@ -20,20 +20,25 @@ from nbtrt.benchmarking.whole_run import time_run
 from nbtrt.capture.running import autocasting
 from nbtrt.capture.sandbox import sandbox
 from nbtrt.capture.screening import Refused
-from nbtrt.capture.snapshot import scratch_copy
+from nbtrt.capture.snapshot import scratch_copy, with_own_objects
 from nbtrt.core import log_capture
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import InputError, OptionError, did_you_mean, first_line
 from nbtrt.core.formatting import format_shapes
+from nbtrt.core.structure import map_tensors
+from nbtrt.ir.quantised import FORMATS
 from nbtrt.module import TRTModule, conversion_of
+from nbtrt.objects.copying import faithful_copy
+from nbtrt.pipeline.source import Baseline
 from nbtrt.precision.census import NAMES
 from nbtrt.runtime.accelerated import acceleration_of
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes import samples
-from nbtrt.shapes.ranges import Point, corner
+from nbtrt.shapes.ranges import Point, Range, corner, distance_to_opt
 from nbtrt.shapes.space import Shapes
 
 _SWEEP_POINTS = 5
+_NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Progress = Callable[[float, str], None]
 
 
@@ -174,6 +179,8 @@ class _Bench:
             self._add_compiled(scratch_copy(original.model), precision, call)
         elif compile or original is None:
             self.notes.append("There is no torch model to compare with; pass one in baselines=.")
+        built = dict.fromkeys(converted.report.precision for converted in self.converted.values())
+        peers = {each: self._add_narrow(original, each, precision, call) for each in built}
         for name, model in baselines.items():
             self._add(Series(name, "your baseline", "as given"), model)
         for name, converted in self.converted.items():
@@ -183,10 +190,37 @@ class _Bench:
             # A clone, so that state stays put and RTX finishes tuning each shape in the warm-up.
             clone = converted.clone(Engine.specialised, converted.body.device)
             self._add(
-                Series(name, converted.target.executor, own + tf32 * (own == "fp32"), True), clone
+                Series(
+                    name, converted.target.executor, own + tf32 * (own == "fp32"), True, peers[own]
+                ),
+                clone,
             )
         if not on_gpu:
             self.notes.append(PREVIEW_NOTE)
+
+    def _add_narrow(self, original: Baseline | None, built: str, own: str, call: Call) -> str:
+        """torch at the precision of an engine, or in fp16 for a quantised one. Gives its name."""
+        precision = "fp16" if built in FORMATS else built
+        name, dtype = f"torch {precision}", _NARROW.get(precision)
+        if name in self.models:
+            return name
+        module = original.model if original else None
+        if not (dtype and own == "fp32" and isinstance(module, torch.nn.Module)):
+            return ""
+        ways = {"eager torch": _cast, "eager torch under autocast": _under_autocast}
+        for executor, make in ways.items():
+            try:
+                model = make(module, dtype, self.device)
+                inputs = with_own_objects(call.moved(self.device))
+                with log_capture.collect([]), torch.inference_mode():
+                    model(*inputs.args, **inputs.kwargs)
+            except Exception as error:  # it may make float32 tensors of its own, or lack a kernel
+                why = first_line(error)
+            else:
+                self._add(Series(name, executor, precision), model)
+                return name
+        self.notes.append(f"torch cannot run the model in {precision}: {why}")
+        return ""
 
     def _add_compiled(self, module: torch.nn.Module, precision: str, call: Call) -> None:
         self.progress(0.0, "torch.compile")
@@ -206,14 +240,22 @@ class _Bench:
         return Measurement(call.shapes, ms, first[0] if first else 1)
 
     def _sweep_points(self, axis: str, start: Point) -> dict[int, Point]:
+        """The other axes stay as near to `start` as some profile allows."""
+        profiles = self.first.guard.space.profiles
+        low, high = min(p[axis].min for p in profiles), max(p[axis].max for p in profiles)
+        spread = np.geomspace(max(low, 1), max(high, 1), _SWEEP_POINTS)
         points: dict[int, Point] = {}
-        for profile in self.first.guard.space.profiles:
-            span = profile[axis]
-            spread = np.geomspace(max(span.min, 1), max(span.max, 1), _SWEEP_POINTS)
-            held = {name: profile[name].nearest(size) for name, size in start.items()}
-            points = {
-                size: held | {axis: size} for size in (span.opt, *map(span.nearest, spread))
-            } | points
+        for size in (*(profile[axis].opt for profile in profiles), *spread):
+            wanted = {name: Range.fixed(n) for name, n in (start | {axis: round(size)}).items()}
+            near = (
+                {n: span.nearest(wanted.get(n, span).opt) for n, span in p.items()}
+                for p in profiles
+            )
+            point = min(
+                near,
+                key=lambda p: (abs(p[axis] - size), distance_to_opt(p, {**profiles[0], **wanted})),
+            )
+            points.setdefault(point[axis], point)
         return dict(sorted(points.items()))
 
     def run(self, call: Call, axes: list[str], seconds: float) -> Timings:
@@ -260,6 +302,25 @@ class _Bench:
         return Timings(
             tuple(self.series), main, tuple(sweeps), segments, layers, hardware, tuple(self.notes)
         )
+
+
+def _cast(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) -> Callable[..., Any]:
+    """It casts its inputs in each call, as the engine does."""
+    narrow = faithful_copy(model, dtype=dtype)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors(
+            lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs)
+        )
+        return narrow(*args, **kwargs)
+
+    return run
+
+
+def _under_autocast(
+    model: torch.nn.Module, dtype: torch.dtype, device: torch.device
+) -> Callable[..., Any]:
+    return torch.autocast(device.type, dtype)(scratch_copy(model).__call__)
 
 
 def _takes(model: Callable[..., Any], call: Call) -> bool:

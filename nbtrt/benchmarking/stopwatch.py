@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,3 +76,32 @@ def interleaved(
             elapsed = watch.read()[name]
             times[name] += [elapsed] if number >= 0 else []
     return {name: tuple(values) for name, values in times.items()}
+
+
+def replayed(
+    model: Callable[..., Any], calls: Sequence[Call], device: torch.device
+) -> tuple[list[float], float]:
+    """The median milliseconds of each call by itself, and of all of them with no wait between.
+
+    The calls come in their order, so that each change of shape or profile costs what it would.
+    """
+    watch, laps = Stopwatch(device), defaultdict(list)
+
+    def make(call: Call, key: object) -> None:
+        fresh = with_own_objects(call)
+        with autocasting(fresh), watch.lap(key):
+            model(*fresh.args, **fresh.kwargs)
+
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with on_device, torch.inference_mode():
+        for _ in range(WARM_UP + MIN_ROUNDS):
+            for number, call in enumerate(calls):
+                make(call, number)
+                laps[number].append(watch.read()[number])
+            with watch.lap("all"):
+                for call in calls:
+                    make(call, None)
+            laps[-1].append(watch.read()["all"])
+    medians = {key: statistics.median(each[WARM_UP:]) for key, each in laps.items()}
+    together = medians.pop(-1)
+    return list(medians.values()), together

@@ -14,7 +14,7 @@ from nbtrt.core.formatting import format_shapes, table
 from nbtrt.shapes.ranges import Range
 
 PREVIEW_NOTE = "These are CPU times of ONNX Runtime. They say nothing about TensorRT's speed."
-_RESAMPLES = 1000
+_RESAMPLES, _RUNS_BEYOND = 1000, 2
 
 
 def percentile(values: Sequence[float], p: float) -> float:
@@ -32,6 +32,7 @@ class Series:
     executor: str
     precision: str
     is_converted: bool = False
+    peer: str = ""  # the series that is torch at this one's precision, if that is not the first
 
     @property
     def label(self) -> str:
@@ -137,21 +138,29 @@ class Timings:
         return Speedup(float(np.median(theirs) / np.median(ours)), float(low), float(high))
 
     def verdicts(self) -> list[str]:
-        base = self.series[0]
+        peers = {s.peer for s in self.series}
         return [
             f"{s.name} ({s.executor}, {s.precision}) against {base.name} ({base.precision}): "
-            f"{self.speedup(s.name).in_words()}"
+            f"{self.speedup(s.name, base.name).in_words()}"
             for s in self.series[1:]
+            for base in self.series
+            if s.name not in peers and (base is self.series[0] or base.name == s.peer)
         ]
 
+    @property
+    def percentiles(self) -> list[int]:
+        """Those that enough runs lie beyond. Of 17 runs, "p99" would be just the slowest."""
+        runs = min(map(len, self.main.ms.values()))
+        return [p for p in (50, 90, 99) if p == 50 or runs * (100 - p) >= 100 * _RUNS_BEYOND]
+
     def rows(self) -> list[tuple[str, ...]]:
-        header = ("series", "runs in", "precision", "p50 ms", "p90 ms", "p99 ms", "runs")
+        header = ("series", "runs in", "precision", *(f"p{p} ms" for p in self.percentiles), "runs")
         return [header] + [
             (
                 s.name,
                 s.executor,
                 s.precision,
-                *(f"{percentile(ms, p):.3f}" for p in (50, 90, 99)),
+                *(f"{percentile(ms, p):.3f}" for p in self.percentiles),
                 str(len(ms)),
             )
             for s in self.series

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class NbtrtError(Exception):
@@ -68,6 +69,14 @@ class ExecutionError(NbtrtError):
 
 class GuardError(InputError, ExecutionError):
     """A call fits the conversion, but breaks something that its trace assumed."""
+
+
+class TuningError(NbtrtError):
+    """No trial was accepted. `trials` has them all."""
+
+    def __init__(self, message: str, trials: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.trials = list(trials)
 
 
 class FileError(NbtrtError):

@@ -8,4 +8,6 @@ MAX_NESTING = 32
 MAX_FILE_MEMBERS = 20_000
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_CALIBRATION_BATCHES = 512  # further ones are not read
+MAX_TUNING_CALLS = 10_000  # likewise
+SAMPLED_CALLS = 64  # of a recording, whose tensors are kept
 MAX_SHAPE_TENSOR = 64  # elements in a tensor from which TensorRT computes shapes

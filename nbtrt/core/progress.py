@@ -21,7 +21,7 @@ class Count(NamedTuple):
 
 
 class Progress(Protocol):
-    """`stage` is "capture", "translate", "calibrate", "build" or "verify"."""
+    """`stage` is "capture", "translate", "calibrate", "build" or "verify"; or "tune"."""
 
     def __call__(self, stage: str, count: Count | None = None, /) -> None: ...
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from nbtrt.core import advice
 from nbtrt.core.formatting import byte_size, percent, plural, table
 from nbtrt.core.report_rows import (
     STATUSES,
@@ -82,6 +83,11 @@ class Report:
             flops[row.precision] = flops.get(row.precision, 0.0) + row.flops
         ranked = sorted(flops, key=flops.__getitem__, reverse=True)
         return {name: flops[name] / sum(flops.values()) for name in ranked} or {self.precision: 1.0}
+
+    @property
+    def next_step(self) -> str:
+        """The one thing that would most improve it."""
+        return advice.next_step(self)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -181,6 +187,7 @@ def report_text(report: Report) -> str:
         f"Accuracy: {report.accuracy.verdict}" if report.parts else str(report.accuracy),
         *(f"  {note}" for note in report.accuracy.notes if report.parts),
         *(f"Notice: {notice}" for notice in report.notices),
+        f"Next: {report.next_step}",
     ]
     lines += ["", table(PART_COLUMNS, part_cells(report))] if report.parts else []
     lines += [f"Missed {plural(m.count, 'call')} of {m.part}: {m.problem}" for m in report.misses]

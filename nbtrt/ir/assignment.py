@@ -26,6 +26,7 @@ class Refusal:
     cure: str = ""
     detail: str = ""
     is_blocker: bool = True  # False where staying in torch is a choice
+    is_about_rounding: bool = False  # and so may not hold in another precision
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,17 @@ class Assignment:
     def changed(self, decisions: Mapping[Op, Decision]) -> Assignment:
         named = {op.name: decision for op, decision in decisions.items()}
         return replace(self, decisions={**self.decisions, **named})
+
+    def with_refusals_of(self, other: Assignment) -> Assignment:
+        """With the translations that failed there, in another precision, not tried again."""
+        decisions = dict(self.decisions)
+        for name, its in other.decisions.items():
+            if name in decisions and not (its.refusal and its.refusal.is_about_rounding):
+                taken = {
+                    key: getattr(its, key) for key in ("strategies", "refusal", "first_failure")
+                }
+                decisions[name] = replace(decisions[name], **taken)
+        return replace(self, decisions=decisions)
 
     def amended(self, findings: Iterable[Finding]) -> Assignment:
         """Each op takes one step back: to float16, float32, another translation, or torch."""

@@ -16,7 +16,7 @@ from nbtrt.ir.engine_spec import trivial_spec
 from nbtrt.ir.graph import Graph, Op
 from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.ir.provenance import ops_named_in
-from nbtrt.partition.planner import Activations, Plan, Planner, step_of
+from nbtrt.partition.planner import Activations, Passes, Plan, Planner, step_of
 from nbtrt.partition.refusals import blamed
 from nbtrt.partition.stages import Stage, is_too_small, partition
 from nbtrt.partition.translations import Translations
@@ -24,6 +24,7 @@ from nbtrt.precision.census import PrecisionCensus
 from nbtrt.runtime.program import Step
 from nbtrt.shapes.ranges import Profile
 from nbtrt.translate.assembly import Assembler, Segment
+from nbtrt.translate.fragments import Fragment
 
 Culprit = tuple[Op, str, str]  # an op, the stage that refused it, and TensorRT's message
 
@@ -40,9 +41,11 @@ class GraphPlanner(Planner):
         activations: Activations,
         profiles: Sequence[Profile],
         labels: Mapping[str, str],
+        passes: Passes,
+        fragments: dict[str, Fragment],
     ) -> None:
-        super().__init__(context, graph, activations)
-        self.translations = Translations(graph, profiles, context.cache)
+        super().__init__(context, graph, activations, passes)
+        self.translations = Translations(graph, profiles, context.cache, fragments)
         self._assembler = Assembler(graph, profiles, labels)
         self._segments: dict[Hashable, Segment] = {}
         self._parsed: set[Segment] = set()

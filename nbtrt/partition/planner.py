@@ -22,13 +22,15 @@ from nbtrt.ir.quantised import FORMATS
 from nbtrt.partition.stages import partition
 from nbtrt.precision.census import PrecisionCensus
 from nbtrt.precision.quantisation import Quantisation
-from nbtrt.precision.recipe import Feeds, recipe_for
+from nbtrt.precision.recipe import Feeds, PrecisionPass, recipe_for
 from nbtrt.precision.simulation import Simulation
 from nbtrt.runtime.program import EngineStep, Step
 from nbtrt.translate.assembly import Segment
 
 # Real inputs for a segment's graph, from which low precision is judged; the text labels the pass.
 Activations = Callable[[Segment, str], Iterator[dict[str, np.ndarray]]]
+# By precision. Planners of one graph may share them, and so calibrate only once.
+Passes = dict[str, PrecisionPass]
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,12 @@ class Planner(abc.ABC):
 
     can_fall_back: bool  # whether an op may run outside the engines
 
-    def __init__(self, context: BuildContext, graph: Graph, activations: Activations) -> None:
+    def __init__(
+        self, context: BuildContext, graph: Graph, activations: Activations, passes: Passes
+    ) -> None:
         self.context, self.graph, self._activations = context, graph, activations
         self.recipe = recipe_for(context.settings.precision)
-        self._precision = self.recipe.new_pass()
+        self._precision = passes.setdefault(context.settings.precision, self.recipe.new_pass())
         self._precision.progress = context.progress
 
     @abc.abstractmethod

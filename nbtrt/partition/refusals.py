@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from nbtrt.capture.reading import op_name
+from nbtrt.core import advice
 from nbtrt.ir.assignment import Finding, Refusal
 from nbtrt.ir.graph import Graph, Op, OpOrigin
 from nbtrt.ir.onnx_graph import ONNX_TYPES, STORED_TYPES
@@ -12,7 +13,7 @@ from nbtrt.ir.selection import Selection
 from nbtrt.shapes.ranges import Profile
 
 TOO_SMALL = Refusal(
-    "supported, but in a fragment too small to pay for an engine",
+    advice.TOO_SMALL,
     "It joins an engine once the ops around it convert.",
     is_blocker=False,
 )

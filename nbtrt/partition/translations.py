@@ -10,7 +10,7 @@ from nbtrt.ir.assignment import Assignment, Decision, Refusal, TranslationStrate
 from nbtrt.ir.graph import Graph, Op
 from nbtrt.partition import refusals
 from nbtrt.rewrites import registry
-from nbtrt.shapes.ranges import Profile
+from nbtrt.shapes.ranges import Profile, holds
 from nbtrt.translate.fragments import Fragment, Untranslatable
 from nbtrt.translate.stored import StoredFragments
 from nbtrt.translate.translator import Translator
@@ -25,9 +25,12 @@ def with_every_strategy(op: Op, pin: str) -> Decision:
 
 
 class Translations:
-    """The fragments of one graph's ops, each made once."""
+    """The fragments of one graph's ops, each made once. `known` keeps them by signature."""
 
-    def __init__(self, graph: Graph, profiles: Sequence[Profile], cache: Cache) -> None:
+    def __init__(
+        self, graph: Graph, profiles: Sequence[Profile], cache: Cache, known: dict[str, Fragment]
+    ) -> None:
+        self._known = known
         self._graph, self._profiles, self._cache = graph, profiles, cache
         self._translator = Translator(graph.types, profiles)
         self._made: dict[tuple[Op, TranslationStrategy], Fragment | Untranslatable] = {}
@@ -51,8 +54,11 @@ class Translations:
             # Only built-in ops: a converter, or a custom op's definition, may change unseen.
             usual = (self._translator.signature(op, USUAL) for op in ops if op.is_built_in)
             stored = StoredFragments(self._cache, usual)
-            self._translator.fragments |= stored.load(self._profiles)
+            self._translator.fragments |= stored.load(self._profiles) | {
+                key: made for key, made in self._known.items() if holds(made.guards, self._profiles)
+            }
         assignment = assignment.changed({op: self._settled(op, assignment[op]) for op in ops})
+        self._known |= self._translator.fragments
         if stored:
             stored.save(self._translator.fragments)
         return assignment

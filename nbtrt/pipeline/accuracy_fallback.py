@@ -11,7 +11,7 @@ from nbtrt.backend.preflight import Target
 from nbtrt.capture.sandbox import Outcome
 from nbtrt.core.errors import AccuracyError, ExecutionError
 from nbtrt.core.report import Report
-from nbtrt.core.report_rows import RankedLayer
+from nbtrt.core.report_rows import Accuracy, RankedLayer
 from nbtrt.core.search import shortest_prefix
 from nbtrt.core.structure import TreeSpec
 from nbtrt.core.tolerance import Tolerance
@@ -22,6 +22,7 @@ from nbtrt.pipeline import drift
 from nbtrt.pipeline.diagnosis import Diagnosis, MismatchLocator
 from nbtrt.pipeline.loop import Conversion
 from nbtrt.pipeline.ranking import LayerRanking
+from nbtrt.pipeline.sharing import GraphMemory
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.input_guard import InputGuard
 from nbtrt.runtime.program import Program, Step
@@ -37,8 +38,47 @@ class ProgramConversion(Conversion):
     layout: TreeSpec  # of the result
     rounding: Tolerance  # what the arithmetic alone accounts for
     inputs: VerificationInputs | None
+    memory: GraphMemory
     plan: Plan  # the last that was built
     _layer_errors: dict[Op, float] | None = None  # of each quantised layer by itself, worst first
+
+    def run(self, start: Assignment | None = None) -> CompiledModel:
+        """From where an earlier conversion of the same graph ended, if there was one."""
+        settings, memory = self.context.settings, self.memory
+        arithmetic = settings.precision, settings.rtol, settings.atol
+        if start is None and (start := memory.assignments.get(arithmetic)):
+            self._layer_errors = self._known_errors()
+        elif start is None and memory.assignments:
+            start = self.first_assignment().with_refusals_of(
+                next(iter(memory.assignments.values()))
+            )
+        compiled = super().run(start)
+        memory.assignments[arithmetic] = self.plan.assignment
+        return compiled
+
+    def _known_errors(self) -> dict[Op, float]:
+        known = self.memory.layer_errors.get(self.context.settings.precision, {})
+        ops = {op.name: op for op in self.planner.graph.ops}
+        return {ops[name]: error for name, error in known.items()}
+
+    def verdict(self, compiled: CompiledModel) -> Accuracy | Sequence[Finding]:
+        """The preview knows no profiles, so other ones over the same sizes need no new check."""
+        context, profiles = self.context, self.guard.space.profiles
+        if context.target.gpu or not self.memory.is_shared:
+            return super().verdict(compiled)
+        steps = (
+            s.name if isinstance(s, Op) else context.builder.digest(s.engine.spec)
+            for s in self.plan.steps
+        )
+        ends = (
+            (n, min(p[n].min for p in profiles), max(p[n].max for p in profiles), s.step)
+            for n, s in profiles[-1].items()
+        )
+        key = *steps, *ends, context.settings.rtol, context.settings.atol
+        verdict = self.memory.verdicts.get(key) or super().verdict(compiled)
+        if isinstance(verdict, Accuracy):
+            self.memory.verdicts[key] = verdict
+        return verdict
 
     def program(self, steps: Sequence[Step], target: Target | None = None) -> Program:
         return Program(
@@ -61,11 +101,15 @@ class ProgramConversion(Conversion):
         if inputs is None or (parsed := self.planner.parsed(assignment)) is None:
             return assignment
         try:
-            ranking = LayerRanking(self.planner, parsed, self.guard.space, inputs.pooled)
+            ranking = LayerRanking(
+                self.planner, parsed, self.guard.space, inputs.pooled, self._known_errors()
+            )
             spared = ranking.fewest_to_spare(self.new_accumulator().tolerance)
         except ExecutionError:  # an op's fault, which verification traces
             return parsed
         self._layer_errors = ranking.errors
+        by_name = {op.name: error for op, error in ranking.errors.items()}
+        self.memory.layer_errors[self.context.settings.precision] = by_name
         marked = parsed.changed({op: replace(parsed[op], is_quantised=True) for op in spared})
         return marked.amended(map(self._too_coarse, spared))
 
@@ -186,6 +230,7 @@ class ProgramConversion(Conversion):
             "the model amplifies its rounding errors beyond the tolerance",
             "If that difference is acceptable, pass a wider rtol= or atol=.",
             f"the results part at {where}",
+            is_about_rounding=True,
         )
 
         def findings(ops: Sequence[Op]) -> list[Finding]:

@@ -34,8 +34,9 @@ from nbtrt.partition.rows import refused_row
 from nbtrt.partition.stages import is_too_small
 from nbtrt.pipeline.diagnosis import Diagnosis
 from nbtrt.pipeline.loop import Conversion
-from nbtrt.pipeline.observing import CallGroup, OpTrace, outermost_calls, trace_ops
+from nbtrt.pipeline.observing import CallGroup, OpTrace, form_of, outermost_calls, trace_ops
 from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.sharing import traces_for
 from nbtrt.pipeline.specialised import convert_whole
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
@@ -229,6 +230,7 @@ class PartwiseConversion(Conversion):
             self._uncalibrated.add(path)
         context, outer = replace(self.context, settings=settings), self.prepared
         source = type(outer.source)(self._submodule(path), calls, calibration)
+        source.traces = traces_for((id(self.module), path, form_of(calls[0])))
         space = resolve(specs, calls[0].shapes)
         with context.stage("capture"):
             prepared = PreparedModel.of(

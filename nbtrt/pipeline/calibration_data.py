@@ -16,6 +16,8 @@ from nbtrt.core.errors import ExecutionError, OptionError, first_line
 from nbtrt.core.limits import MAX_CALIBRATION_BATCHES
 from nbtrt.core.progress import Progress, counted, silent
 from nbtrt.core.spool import Spool, StoredCall
+from nbtrt.pipeline.examples import same_form
+from nbtrt.shapes.recording import Recording
 from nbtrt.verify.reference import run_original
 
 
@@ -23,6 +25,8 @@ def read_calibration(
     example: Call, items: Any, sets_scales: bool, progress: Progress | None = None
 ) -> list[StoredCall]:
     """The batches of a DataLoader or any iterable, as calls of the example's form."""
+    if isinstance(items, Recording):
+        items = _of_the_same_form(example, items.stored)
     if isinstance(items, torch.Tensor | np.ndarray | Mapping):
         items = [items]
     if not isinstance(items, Iterable) or isinstance(items, str | bytes):
@@ -44,6 +48,12 @@ def read_calibration(
     if not calls:
         raise OptionError("calibration is empty. If it is a generator, it may be used up already.")
     return calls
+
+
+def _of_the_same_form(example: Call, calls: Iterable[StoredCall]) -> Iterator[Call]:
+    for stored in calls:
+        with contextlib.suppress(OptionError):
+            yield same_form(example, stored.load())
 
 
 def _length(items: Iterable[Any]) -> int | None:

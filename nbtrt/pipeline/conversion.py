@@ -13,7 +13,7 @@ from nbtrt.backend.build_context import build_context
 from nbtrt.backend.machine import this_machine
 from nbtrt.backend.preflight import choose_target, for_formats
 from nbtrt.core import log_capture
-from nbtrt.core.errors import OptionError
+from nbtrt.core.errors import OptionError, ShapeError
 from nbtrt.core.formatting import percent
 from nbtrt.core.progress import Progress
 from nbtrt.core.report import Report
@@ -24,6 +24,7 @@ from nbtrt.pipeline.source import ModelSource
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes.learning import learn
+from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import ShapeSpace, resolve, with_axes_set
 
 _LOG_LINES = 2000
@@ -33,7 +34,7 @@ _EXPECTED_SHARE = 0.9  # of FLOPs, at the precision asked for
 def space_for(source: ModelSource, shapes: Any) -> ShapeSpace:
     """Where `shapes` is silent about an input, the example calls decide."""
     learnt = learn([call.shapes for call in source.calls])
-    given = source.profiles_from(shapes) or [{}]
+    given = source.profiles_from(source.for_the_example(shapes)) or [{}]
     # An axis that is asked for by its usual name gets that name.
     for owner, spec in learn([call.shapes for call in source.calls], in_full=True).items():
         learnt[owner] = tuple(
@@ -53,7 +54,17 @@ def run_conversion(
     progress: Progress | None = None,
     report_only: bool = False,
 ) -> CompiledModel:
-    return convert_in(space_for(source, shapes), source, settings, progress, report_only)
+    space = space_for(source, shapes)
+    try:
+        return convert_in(space, source, settings, progress, report_only)
+    except ShapeError:
+        # The model may take only sizes in the steps that its calls show, as a U-Net does.
+        if not isinstance(shapes, Recording):
+            raise
+        stepped = space_for(source, source.for_the_example(shapes).profiles(steps=True))
+        if stepped == space:
+            raise
+    return convert_in(stepped, source, settings, progress, report_only)
 
 
 def convert_in(

@@ -64,12 +64,12 @@ class Conversion(abc.ABC):
         while True:
             with self.context.stage("build"):
                 compiled = self.build(assignment)
-            verdict = self._verdict(compiled)
+            verdict = self.verdict(compiled)
             if isinstance(verdict, Accuracy):
                 return replace(compiled, report=replace(self.report(compiled), accuracy=verdict))
             assignment = (compiled.assignment or assignment).amended(verdict)
 
-    def _verdict(self, compiled: CompiledModel) -> Accuracy | Sequence[Finding]:
+    def verdict(self, compiled: CompiledModel) -> Accuracy | Sequence[Finding]:
         if not self.context.settings.verify:
             return Accuracy(notes=("Verification was switched off.",))
         if (inputs := self.inputs_for(compiled)) is None:

@@ -83,7 +83,7 @@ def outermost_calls(
     def leave(path: str, has_returned: bool) -> None:
         if (call := running.pop()) is None or not has_returned:
             return
-        uses = found[path].setdefault(_form_of(call), CallGroup())
+        uses = found[path].setdefault(form_of(call), CallGroup())
         uses.shapes.append(call.shapes)
         if calibrating:
             uses.calibration.append(spool().store(call))
@@ -112,7 +112,7 @@ def copy_of_call(method: Callable[..., Any], args: Any, kwargs: Any) -> Call | N
     return None
 
 
-def _form_of(call: Call) -> object:
+def form_of(call: Call) -> object:
     """What calls must have in common to share a trace."""
     kinds = (
         (x.dtype, x.dim()) if isinstance(x, torch.Tensor) else without_addresses(x)

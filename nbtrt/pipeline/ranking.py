@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +34,12 @@ class LayerRanking:
     """`errors` has each layer's op, worst first, with the error when it alone is quantised."""
 
     def __init__(
-        self, planner: Planner, assignment: Assignment, space: ShapeSpace, samples: Sequence[Sample]
+        self,
+        planner: Planner,
+        assignment: Assignment,
+        space: ShapeSpace,
+        samples: Sequence[Sample],
+        known: Mapping[Op, float],
     ) -> None:
         self._space, self._samples, self._progress = space, samples, planner.context.progress
         outputs = [*map(Value, _measured_values(planner.graph))]
@@ -47,7 +52,7 @@ class LayerRanking:
         ops = [op for op in graph.ops if op.name in names]
         self._expected = list(self._results((), len(samples))) if ops else []
         tried = counted(ops, "Ranking by error, layer", len(ops), self._progress)
-        found = {op: self._error([op]) for op in tried}
+        found = {op: known[op] if op in known else self._error([op]) for op in tried}
         self.errors = dict(sorted(found.items(), key=lambda entry: -entry[1]))
 
     def _steps(self, planner: Planner, assignment: Assignment, graph: Graph) -> Iterator[Step]:

@@ -20,6 +20,7 @@ from nbtrt.core.tolerance import Tolerance
 from nbtrt.ir.selection import Selection
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes.mismatch import explain_mismatch
+from nbtrt.shapes.proposals import Proposed
 from nbtrt.shapes.ranges import Point, corner
 from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import ShapeSpace
@@ -86,6 +87,16 @@ class ModelSource(abc.ABC):
 
     def profiles_from(self, shapes: Any) -> list[dict[str, Spec]]:
         return parse_profiles(shapes)
+
+    def for_the_example(self, shapes: Any) -> Any:
+        """Shapes that come from a recording, less the tensors that this form of call lacks."""
+        own = self.example.shapes
+        if isinstance(shapes, Recording):
+            return shapes.like(own) or shapes
+        profiles = shapes if isinstance(shapes, list | tuple) else [shapes]
+        if not (profiles and all(isinstance(profile, Proposed) for profile in profiles)):
+            return shapes
+        return [{n: x for n, x in p.items() if n in own or n not in p.optional} for p in profiles]
 
     def with_names(self, settings: Settings) -> Settings:
         """The settings with ops and modules as text, which can be saved."""

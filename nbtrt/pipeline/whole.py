@@ -27,6 +27,7 @@ from nbtrt.partition.translations import with_every_strategy
 from nbtrt.pipeline.accuracy_fallback import ProgramConversion
 from nbtrt.pipeline.diagnosis import Diagnosis, quantises
 from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.sharing import memory_for
 from nbtrt.pipeline.tracing import Specialisation
 from nbtrt.pipeline.verdicts import verdict_key
 from nbtrt.precision import calibration
@@ -69,7 +70,10 @@ class WholeConversion(ProgramConversion):
         self._labels = port_labels(graph, self.layout, *prepared.source.port_names)
         # Not a method: the planner would then keep this object, and its weights, in a cycle.
         feeds = functools.partial(_segment_feeds, prepared, graph, self.inputs, context.progress)
-        self.planner = GraphPlanner(context, graph, feeds, self._profiles, self._labels)
+        self.memory = memory = memory_for(traced.graph.constants, graph)
+        self.planner = GraphPlanner(
+            context, graph, feeds, self._profiles, self._labels, memory.passes, memory.fragments
+        )
 
     def _is_chosen(self, op: Op) -> bool:
         """Whether the user has said how the op is to run."""

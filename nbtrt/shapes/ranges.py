@@ -14,6 +14,7 @@ from nbtrt.shapes.sizes import OPERATIONS, TESTS, Expression, Size, evaluate_ove
 
 # Up to this many combinations of sizes, every one is tried.
 EXHAUSTIVE = 2**20
+SIZE_FOR_ZERO = 0.5  # on a logarithmic scale
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,12 @@ Point = dict[str, int]
 def corner(profile: Profile, which: str) -> Point:
     """The point at which every axis has its "min", "opt" or "max"."""
     return {name: getattr(span, which) for name, span in profile.items()}
+
+
+def distance_to_opt(point: Mapping[str, int], profile: Profile) -> float:
+    """Kernels that are tuned for one size suit another by their ratio."""
+    pairs = ((size or SIZE_FOR_ZERO, profile[n].opt or SIZE_FOR_ZERO) for n, size in point.items())
+    return round(sum(abs(math.log(size / opt)) for size, opt in pairs), 9)
 
 
 def fits(point: Mapping[str, int], profile: Profile) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nbtrt.core.errors import ShapeError, did_you_mean
 from nbtrt.shapes import regions
-from nbtrt.shapes.ranges import Point, Range, fits
+from nbtrt.shapes.ranges import Point, Range, distance_to_opt, fits
 from nbtrt.shapes.sizes import Expression, Size, evaluate, substitute, symbol
 from nbtrt.shapes.spec import AxisSpec, Spec, format_spec
 
@@ -66,12 +66,8 @@ class ShapeSpace:
 
     def profile_for(self, point: Point) -> int:
         """Of the profiles that take `point`, the one tuned nearest to it."""
-
-        def distance(index: int) -> float:
-            spans = self.profiles[index]
-            return sum(abs(n - spans[s].opt) / max(n, spans[s].opt, 1) for s, n in point.items())
-
-        return min((i for i, p in enumerate(self.profiles) if fits(point, p)), key=distance)
+        taking = (number for number, profile in enumerate(self.profiles) if fits(point, profile))
+        return min(taking, key=lambda number: distance_to_opt(point, self.profiles[number]))
 
     def specs(self) -> list[dict[str, Spec]]:
         """Specs that resolve to this space again."""

@@ -4,6 +4,7 @@ import gc
 import pytest
 import torch
 
+from nbtrt.acceleration import accelerator
 from nbtrt.backend import flavours
 from nbtrt.backend.builder import Builder, Plan
 from nbtrt.backend.machine import Gpu, this_machine
@@ -11,6 +12,7 @@ from nbtrt.backend.preflight import choose_target
 from nbtrt.core.settings import Settings
 from nbtrt.pipeline import conversion
 from nbtrt.storage import archive
+from nbtrt.tuning import tuner
 from tests.backend.recording_cuda import RecordingCuda
 from tests.backend.stand_in import TensorRT
 
@@ -31,13 +33,13 @@ def stand_in(monkeypatch, empty_cache):
             trt.specs[plan.data] = spec
         return plan
 
-    def target(machine, settings, *_):
+    def target(machine, settings, *_, **__):
         is_preview = settings.runtime == "onnxruntime"
         return choose_target(machine, settings) if is_preview else trt.target
 
     monkeypatch.setattr(Builder, "build", noting)
     monkeypatch.setattr(flavours, "load", lambda flavour: trt)
-    for module in (conversion, archive):
+    for module in (conversion, archive, accelerator, tuner):
         monkeypatch.setattr(module, "choose_target", target)
     yield trt
     gc.collect()  # while torch.cuda is still the recording one

@@ -47,10 +47,12 @@ def test_several_conversions_side_by_side(fast):
     )
     assert [(s.name, s.precision) for s in timings.series] == [
         ("torch", "fp32"),
+        ("torch fp16", "fp16"),
         ("relu", "as given"),
         ("full", "fp32"),
         ("half", "fp16"),
     ]
+    assert sum(verdict.startswith("half") for verdict in timings.verdicts()) == 2
     assert "half" not in timings.sweeps[0].points[8].ms
     assert timings.plot()._repr_png_().startswith(b"\x89PNG")
 
@@ -83,6 +85,21 @@ def test_the_verdict(ms, words):
     series = Series("torch", "eager", "fp32"), Series("ours", "TensorRT", "fp16", True)
     (verdict,) = Timings(series, Measurement({}, {"torch": (2,) * 3, "ours": ms})).verdicts()
     assert words in verdict and "fp16" in verdict and "interval" in verdict
+
+
+@pytest.mark.parametrize(("runs", "last"), [(17, "p50"), (20, "p90"), (200, "p99")])
+def test_a_percentile_needs_runs_beyond_it(runs, last):
+    timings = Timings((Series("torch", "eager", "fp32"),), Measurement({}, {"torch": (2,) * runs}))
+    assert timings.rows()[0][-2] == f"{last} ms"
+
+
+def test_no_panel_has_one_bar_and_no_title_is_cut_off():
+    name = "a_very_long_name_" * 3
+    figure = nbtrt.benchmark({name: nbtrt.convert(Sandwich(), X)}, seconds=0.05).plot()
+    figure.draw_without_rendering()
+    assert len(figure.axes) == 1
+    for title in (text for text in figure.findobj(Text) if PREVIEW[:4] in text.get_text()):
+        assert 0 <= title.get_window_extent().x0 < title.get_window_extent().x1 <= figure.bbox.x1
 
 
 def test_percentiles_are_trtexecs():

@@ -68,7 +68,7 @@ class Notebook:
     def cell(self, index):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index)
 
-    def run(self, index):
+    def run(self, index, patience=PATIENCE):
         """Runs a cell and returns its output area, once the cell has finished."""
         cell = self.cell(index)
         prompt = cell.locator(".jp-InputPrompt")
@@ -79,7 +79,7 @@ class Notebook:
             with contextlib.suppress(AssertionError):
                 expect(prompt).not_to_have_text(before, timeout=3000)
                 break
-        expect(prompt).not_to_contain_text("*")
+        expect(prompt).not_to_contain_text("*", timeout=patience)
         return cell.locator(".jp-OutputArea")
 
     def interrupt(self):

@@ -119,7 +119,7 @@ def test_coverage_binds_nothing_and_takes_files(shell, tmp_path):
 
 def test_each_view_has_its_magic(shell):
     shell.run("%trtconvert model(x)")
-    for magic, tab in (("trtcoverage", 0), ("trtshapes", 1), ("trtaccuracy --trace", 3)):
+    for magic, tab in (("trtcoverage", 0), ("trtshapes", 1), ("trtaccuracy --trace", 4)):
         shell.run(f"%{magic} model_trt")
         assert shell.panel.tabs.selected_index == tab
     assert "No submodule" in shell.shown["text/plain"]

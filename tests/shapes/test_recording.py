@@ -1,8 +1,14 @@
+import pickle
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import nbtrt
+from nbtrt.shapes.recording import Recording
 from tests.helpers import Sandwich, assert_same
+from tests.traffic import requests
 
 
 def test_profiles_from_real_calls():
@@ -20,3 +26,75 @@ def test_profiles_from_real_calls():
 def test_an_empty_recording_says_so():
     with nbtrt.record(Sandwich()) as seen, pytest.raises(nbtrt.NbtrtError, match="No call"):
         seen.profiles()
+
+
+def recording(sizes):
+    seen = Recording()
+    seen.calls = [{"ids": size, "mask": size} for size in sizes]
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_four_profiles_halve_the_distance_and_each_earns_its_place(seed):
+    seen = recording(requests(2000, seed))
+    one, four = (seen.fit(seen.profiles(count)) for count in (1, 4))
+    assert (four.covered, len(four.shares)) == (1, 4)
+    assert four.distance <= one.distance / 2 and min(four.shares) >= 0.05
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(0, 300)), min_size=1, max_size=30),
+    st.integers(1, 6),
+    st.sampled_from([None, True, False]),
+    st.sampled_from([0, 0.3]),
+    st.booleans(),
+)
+def test_every_call_stays_covered(sizes, count, steps, headroom, close_gaps):
+    seen = recording(sizes)
+    profiles = seen.profiles(count, steps=steps, headroom=headroom, close_gaps=close_gaps)
+    assert seen.fit(profiles).covered == 1 and len(profiles) <= count
+
+
+def test_steps_and_headroom():
+    seen = Recording()
+    seen.calls = [{"x": (1, length)} for length in (32, 64, 64, 160)]
+    assert seen.profiles(steps=True, headroom=0.25) == [{"x": "1,32:64:224/32"}]
+
+
+class Masked(Sandwich):
+    def forward(self, x, mask=None):
+        return super().forward(x if mask is None else x * mask[:, None])
+
+
+def test_calls_of_several_forms():
+    model = Masked()
+    with nbtrt.record(model) as seen:
+        model(torch.ones(2, 4), torch.ones(2))
+        model(torch.ones(3, 4), mask=torch.ones(3))
+        model(x=torch.ones(9, 4))
+    assert [len(form) for form in seen.forms] == [2, 1]
+    for example in ((torch.ones(2, 4),), (torch.ones(2, 4), torch.ones(2))):
+        fast = nbtrt.convert(model, example, shapes=seen.profiles())
+        assert_same(fast, model, *(torch.rand(9, 4), torch.rand(9))[: len(example)])
+    with nbtrt.record(model) as seen:
+        model(torch.ones(2, 4)), model(torch.ones(2, 4)), model(torch.ones(4))
+    assert "in 2 forms" in repr(seen)
+    with pytest.raises(nbtrt.NbtrtError, match="another rank"):
+        seen.profiles()
+
+
+def test_a_library_that_calls_forward_itself_is_seen_once():
+    model = Sandwich()
+    with nbtrt.record(model) as seen:
+        model.forward(torch.ones(2, 4)), model(torch.ones(3, 4))
+    assert seen.calls == [{"x": (2, 4)}, {"x": (3, 4)}] and "forward" not in vars(model)
+
+
+def test_an_even_sample_is_stored_and_a_pickle_holds_the_shapes():
+    model = Sandwich()
+    with nbtrt.record(model, keep=8) as seen:
+        for number in range(200):
+            model(torch.full((1, 4), float(number)))
+    numbers = [stored.load().args[0][0, 0] for stored in seen.stored]
+    assert len(numbers) == 8 and numbers == sorted(numbers) and numbers[-1] > 100
+    assert vars(pickle.loads(pickle.dumps(seen))) == {"calls": seen.calls}

@@ -6,6 +6,7 @@ import torch
 from ipywidgets.widgets.widget import _instances
 
 import nbtrt
+from nbtrt.core.errors import TuningError
 from nbtrt.core.report_rows import OpRow, SegmentRow
 from nbtrt.widgets import workbench
 from nbtrt.widgets.coverage import CoverageExplorer
@@ -23,12 +24,18 @@ def panel(shell):
     return shell.panel
 
 
-def field(panel, name, owner="x", axis=0):
-    return panel.shapes.rows[owner, axis].fields[name]
+def faults(panel):
+    return " ".join(fault["text"] for fault in panel.shapes.ranges.state["faults"])
 
 
-def remark(panel, owner="x", axis=0):
-    return panel.shapes.rows[owner, axis].remark.value
+def entry(panel):
+    state = panel.shapes.ranges.state
+    return state["profiles"][state["selected"]][0]
+
+
+def adopt(panel, number):
+    assert f'data-value="{number}"' in panel.builds.widget.value
+    panel.builds.widget.receive({"action": "adopt", "value": str(number)})
 
 
 def test_search_status_and_tree(panel):
@@ -44,8 +51,8 @@ def test_search_status_and_tree(panel):
 
 def test_tied_axes_move_together_and_rebuild_replaces_the_variable(panel, shell):
     old = weakref.ref(shell.names["model_trt"].engines[0])
-    field(panel, "max").value = "12"
-    assert field(panel, "max", "y").value == "12"
+    assert [a["where"] for a in panel.shapes.ranges.state["axes"] if a["isMain"]] == ["x:0, y:0"]
+    panel.shapes.edit("n", max=12)
     assert "Not built yet" in panel.line.value
     panel.rebuild.click()
     assert_same(
@@ -55,8 +62,11 @@ def test_tied_axes_move_together_and_rebuild_replaces_the_variable(panel, shell)
         torch.rand(12, 4),
         rtol=1e-2,
     )
-    assert [report.shapes[0]["x"] for report in panel.bench.history] == ["n=3:4:8,4", "n=3:4:12,4"]
+    assert [b.shapes[0]["x"] for b in panel.bench.history.builds] == ["n=3:4:8,4", "n=3:4:12,4"]
     assert old() is None
+    adopt(panel, 1)
+    assert shell.names["model_trt"].report.shapes[0]["x"] == "n=3:4:8,4"
+    assert (len(panel.bench.history.builds), entry(panel)["max"]) == (2, "8")
 
 
 @pytest.mark.parametrize(
@@ -69,23 +79,25 @@ def test_tied_axes_move_together_and_rebuild_replaces_the_variable(panel, shell)
     ],
 )
 def test_a_fault_shows_beside_its_field_and_is_not_clamped(panel, name, text, fault):
-    good, field(panel, name).value = field(panel, name).value, text
-    assert fault in remark(panel)
-    assert (field(panel, name).value, panel.rebuild.disabled) == (text, True)
-    field(panel, name).value = good
-    assert (remark(panel), panel.rebuild.disabled) == ("", False)
+    def type_in(value):
+        panel.shapes.ranges.receive({"serial": 1, "profile": 0, "row": 0, "values": {name: value}})
+
+    good = entry(panel)[name]
+    type_in(text)
+    assert fault in faults(panel)
+    assert (entry(panel)[name], panel.rebuild.disabled) == (text, True)
+    type_in(good)
+    assert (faults(panel), panel.rebuild.disabled) == ("", False)
 
 
 def test_the_line_reproduces_the_edited_state(panel, shell):
     panel.shapes.copy.click()
-    for name, text in (("max", "64"), ("opt", "32"), ("min", "16")):
-        field(panel, name).value = text
-    panel.shapes.profile.value = 0
+    panel.shapes.edit("n", min=16, opt=32, max=64)
+    panel.shapes.ranges.receive({"serial": 1, "profile": 0})
     panel.shapes.remove.click()
     panel.accuracy.precision.value = "fp16"
-    next(
-        box for box in panel.ticks["torch_ops"].boxes if box.description == "aten.cat"
-    ).value = True
+    assert 'data-action="torch_ops" data-value="aten.cat"' in panel.coverage.table.value
+    panel.coverage.table.receive({"action": "torch_ops", "value": "aten.cat", "on": True})
     panel.rebuild.click()
     built, line = shell.names["model_trt"], panel.bench.magic_line()
     assert "--resize-example" in line and "kept in torch by torch_ops" in repr(built.report)
@@ -125,7 +137,12 @@ def test_latency_and_error_plots_reach_the_saved_output(panel):
     panel.accuracy.trace.click()
     bundle = panel._repr_mimebundle_()
     assert (panel.message.value, bundle["text/html"].count("data:image/png")) == ("", 2)
-    assert "p99" in bundle["text/plain"]
+    assert "p50" in bundle["text/plain"]
+    panel.shapes.edit("n", max=16)
+    panel.rebuild.click()
+    panel.latency.run.click()
+    assert "The latency of each build" in panel.latency.result.value
+    assert "Latency" not in panel.builds.widget.value  # the preview's time is no build's
 
 
 def test_sizes_seen_show_against_the_ranges(shell):
@@ -133,9 +150,55 @@ def test_sizes_seen_show_against_the_ranges(shell):
         "with nbtrt.record(model) as seen:\n    [model(torch.ones(n, 4)) for n in (2, 2, 3, 9)]"
     )
     shell.run("%trtconvert --shape x 1:4,4 model(x)")
-    assert "1 of 4 outside" in remark(shell.panel)
-    shell.panel.shapes.propose.click()
-    assert "all fit" in remark(shell.panel) and "2:2:9,4" in shell.panel.line.value
+    state = shell.panel.shapes.ranges.state
+    assert (state["axes"][0]["seen"], state["counts"]) == ([2, 3, 9], [2, 1, 1])
+    assert "75.0% of the calls covered" in shell.panel.html()
+    shell.panel.shapes.count.value = 1
+    shell.panel.shapes.suggest.click()
+    assert "2:2:9,4" in shell.panel.line.value
+
+
+def test_coverage_leads_with_the_next_step_and_maps_the_model(shell):
+    shell.run("model = Sandwich(torch.lgamma)")
+    shell.run("%trtconvert model(x)")
+    view = shell.panel.coverage
+    assert "This op (aten.lgamma) splits the model into 2 engines" in view.overview.value
+    assert "first: 53.3% of FLOPs, in TensorRT fp32" in view.overview.value
+    view.overview.receive({"action": "search", "value": "first"})
+    assert view.search.value == "first" and "<code>last</code>" not in view.table.value
+
+
+def test_the_tuner_binds_the_best_and_any_trial_can_be_adopted(shell):
+    shell.run("calls = [torch.randn(n, 4) for n in (1, 1, 2, 30, 32)]\nscore = lambda m: 1.0")
+    shell.run("%trttune model --data $calls --metric $score --precisions fp32,fp16 --profiles 1,2")
+    panel = shell.panel
+    assert "the best is the smallest" in panel.builds.widget.value
+    assert "Best of 4 trials" in shell.shown["text/plain"]
+    adopt(panel, 4)
+    built, line = shell.names["model_trt"], panel.bench.magic_line()
+    assert (built.report.precision, len(built.report.shapes)) == ("fp16", 2)
+    shell.run("%trtshapes model_trt")
+    assert len(shell.panel.bench.history.builds) == 4
+    shell.run(f"{line}\nmodel(calls[2])")
+    assert shell.names["model_trt"].engines[0].plan == built.engines[0].plan
+
+
+def test_the_tuner_on_an_accelerated_object(shell):
+    shell.run("model_trt = nbtrt.accelerate(model, lambda model: model(x))")
+    shell.run("%trttune model_trt --precisions fp32,fp16")
+    assert "Best of 2 trials" in shell.shown["text/html"]
+    other = 3 - shell.panel._history.number
+    adopt(shell.panel, other)
+    precision = nbtrt.analyze(shell.names["model_trt"]).precision
+    assert precision == ("fp32", "fp16")[other - 1]
+    assert ("--precision fp16" in shell.panel.line.value) == (precision == "fp16")
+
+
+def test_a_tuning_that_accepts_nothing_shows_its_trials_and_binds_nothing(shell):
+    with pytest.raises(TuningError):
+        shell.run("%trttune model --data $x --precisions fp32 --max-memory 1")
+    assert "model_trt" not in shell.names
+    assert any("max_memory" in output.data["text/plain"] for output in shell.output.outputs)
 
 
 def test_running_again_closes_the_old_widgets(shell):

@@ -32,6 +32,7 @@ from nbtrt.pipeline.onnx_file import measuring
 from nbtrt.pipeline.onnx_file.file import OnnxFile
 from nbtrt.pipeline.onnx_file.planner import FilePlanner
 from nbtrt.pipeline.prepared import PreparedModel
+from nbtrt.pipeline.sharing import memory_for
 from nbtrt.pipeline.source import ModelSource
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.input_guard import InputGuard
@@ -62,6 +63,7 @@ class FileConversion(ProgramConversion):
         self.context, self._report_only = context, report_only
         self._file: OnnxFile = source.model
         self._notices: list[str] = []
+        self.memory = memory_for(self._file)
         self.guard = InputGuard.of(source.example, space, [context.target.device])
         with context.stage("translate"):
             self._prepared = self._prepare(source, space)
@@ -69,7 +71,9 @@ class FileConversion(ProgramConversion):
             feeds = functools.partial(
                 _feeds, self._file, self._prepared, self.inputs, self._notices, context.progress
             )
-            self.planner = FilePlanner(context, self._file, source.example, space, feeds)
+            self.planner = FilePlanner(
+                context, self._file, source.example, space, feeds, self.memory.passes
+            )
         if self.inputs:
             self.inputs.notes.insert(0, f"The reference is {self._file.name} in ONNX Runtime.")
         graph = self.planner.graph

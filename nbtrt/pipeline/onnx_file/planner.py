@@ -21,7 +21,7 @@ from nbtrt.ir.onnx_edit import Edit
 from nbtrt.ir.onnx_graph import ONNX_TYPES, TORCH_TYPES, OnnxGraph
 from nbtrt.ir.provenance import node_name, op_names_in
 from nbtrt.optimise import qdq
-from nbtrt.partition.planner import Activations, Plan, Planner, step_of
+from nbtrt.partition.planner import Activations, Passes, Plan, Planner, step_of
 from nbtrt.partition.refusals import blamed
 from nbtrt.pipeline.onnx_file import measuring, pools
 from nbtrt.pipeline.onnx_file.blockers import BlockerSearch, owner_of
@@ -46,9 +46,10 @@ class FilePlanner(Planner):
         example: Call,
         space: ShapeSpace,
         activations: Activations,
+        passes: Passes,
     ) -> None:
         self.types = measuring.element_types(file)
-        super().__init__(context, read_graph(file, self.types), activations)
+        super().__init__(context, read_graph(file, self.types), activations, passes)
         self._file, self._example, self._space = file, example, space
         self._measure = functools.partial(measuring.measure, file, example, space)
         self.rewrites: dict[str, str] = {}  # by op name, with the reason

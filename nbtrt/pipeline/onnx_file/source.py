@@ -63,8 +63,10 @@ class OnnxSource(ModelSource):
         return _profiles(self.model, shapes)
 
 
-def open_onnx(path: str | os.PathLike[str], args: Any, kwargs: Any, shapes: Any) -> OnnxSource:
-    file = OnnxFile(as_path(path).name, read_onnx(path))
+def open_onnx(
+    path: str | os.PathLike[str] | OnnxFile, args: Any, kwargs: Any, shapes: Any
+) -> OnnxSource:
+    file = path if isinstance(path, OnnxFile) else OnnxFile(as_path(path).name, read_onnx(path))
     if args is None and not kwargs:
         call = Call(file.signature, _made_up_inputs(file, _profiles(file, shapes)), {})
     else:

@@ -1,0 +1,47 @@
+"""The one thing that would most improve a conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbtrt.core.formatting import percent, plural
+from nbtrt.core.report_rows import OpRow, by_op
+
+Report = Any  # which imports this module
+# Such ops are in torch only because of others.
+TOO_SMALL = "supported, but in a fragment too small to pay for an engine"
+_NAMED = 3
+
+
+def next_step(report: Report) -> str:
+    blockers = [row for row in report.ops if row.status == "torch" and row.reason != TOO_SMALL]
+    if report.misses:
+        missed = plural(sum(miss.count for miss in report.misses), "call")
+        return f"{missed} missed the engines. Widen the ranges to take them."
+    if blockers:
+        return _about(blockers, report)
+    if report.precision == "fp32" and report.engine_count:
+        return "Nothing is left in torch. Try fp16, which halves the weights and fuses attention."
+    is_fixed = not (report.parts or any(":" in spec for p in report.shapes for spec in p.values()))
+    if is_fixed and report.engine_count:
+        return "It takes only the example's shapes. If real calls vary, give its axes ranges."
+    return "Nothing holds it back. To find the best precision and profiles, tune it on real calls."
+
+
+def _about(blockers: Sequence[OpRow], report: Report) -> str:
+    count = sum(row.count for row in blockers)
+    groups = sorted(by_op(blockers), key=lambda rows: -sum(row.flops for row in rows))
+    names = ", ".join(rows[0].op for rows in groups[:_NAMED]) + ", …" * (len(groups) > _NAMED)
+    subject, s = (
+        (f"These {count:,} ops ({names})", "") if count > 1 else (f"This op ({names})", "s")
+    )
+    effect = (
+        f"split{s} the model into {report.engine_count} engines"
+        if report.engine_count > 1 and not report.parts
+        else f"keep{s} {percent(1 - report.flop_coverage)} of the FLOPs in torch"
+    )
+    first = groups[0][0]
+    where = f" at {first.source}" if first.source else f" in {first.module}" * bool(first.module)
+    start = f"Start with {first.op}{where}" if count > 1 else f"It runs{where or ' in torch'}"
+    return f"{subject} {effect}. {start}: {first.reason}. {first.cure}".strip()

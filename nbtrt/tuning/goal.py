@@ -1,0 +1,85 @@
+"""What a trial must meet to be accepted, and which accepted one is best."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from nbtrt.core.errors import OptionError
+from nbtrt.core.formatting import byte_size
+from nbtrt.tuning.trials import Trial
+
+OBJECTIVES = ("latency", "throughput")
+_ROUNDING = 1e-9  # a score that has dropped by exactly `max_drop` is within it
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`max_latency`, in milliseconds, limits the 95th percentile of the real calls."""
+
+    objective: str = "latency"
+    max_drop: float = 0.0
+    max_memory: int | None = None
+    max_latency: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.objective not in OBJECTIVES:
+            raise OptionError(
+                f'objective must be "latency" or "throughput"; got {self.objective!r:.60}.'
+            )
+        check_number("max_drop", self.max_drop, "a difference of scores, such as 0.01", -math.inf)
+        for name, unit in (("max_memory", "bytes"), ("max_latency", "milliseconds")):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), f"a positive number of {unit}")
+
+    def drop(self, trial: Trial, baseline: float | None) -> float:
+        """By how much its score falls short of what is allowed; 0 if it does not."""
+        if trial.score is None or baseline is None:
+            return 0.0
+        beyond = baseline - trial.score - self.max_drop
+        return math.inf if math.isnan(beyond) else beyond * (beyond > _ROUNDING)
+
+    def misses(self, trial: Trial, baseline: float | None) -> dict[str, float]:
+        """Each limit that it misses, in words, with the share by which it does."""
+        found = {}
+        if (beyond := self.drop(trial, baseline)) and baseline is not None:
+            words = (
+                f"it scores {trial.score:.6g} against the original's {baseline:.6g}, and max_drop "
+                f"is {self.max_drop:g}"
+            )
+            found[words] = beyond / max(abs(baseline), _ROUNDING)
+        memory = (trial.plan_bytes or 0) + (trial.activation_bytes or 0)
+        if self.max_memory and memory > self.max_memory:
+            words = f"it takes {byte_size(memory)}, and max_memory is {byte_size(self.max_memory)}"
+            found[words] = memory / self.max_memory - 1
+        if self.max_latency and (trial.tail_latency or 0) > self.max_latency:
+            words = (
+                f"its p95 is {trial.tail_latency:.3g} ms, and max_latency is {self.max_latency:g}"
+            )
+            found[words] = (trial.tail_latency or 0) / self.max_latency - 1
+        return found
+
+    def cost(self, trial: Trial) -> tuple[float, ...]:
+        """The least is best. A trial has times only if they are TensorRT's."""
+        size = (trial.plan_bytes or 0, trial.activation_bytes or 0)
+        if trial.latency is None or trial.throughput is None:
+            return size
+        return (trial.latency if self.objective == "latency" else -trial.throughput, *size)
+
+    def notes(self, has_gpu: bool) -> list[str]:
+        if has_gpu:
+            best = "fastest" if self.objective == "latency" else "one with most throughput"
+            return [f"The best is the {best}, on a replay of the real calls."]
+        unmet = self.max_latency is not None or self.objective != "latency"
+        return [
+            "With no GPU nothing can be timed, so the best is the smallest plan.",
+            *["max_latency and objective had no effect. Tune again on a GPU."] * unmet,
+        ]
+
+
+def check_number(name: str, value: Any, expected: str, above: float = 0.0) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and above < value):
+        raise OptionError(f"{name} must be {expected}; got {value!r:.60}.")

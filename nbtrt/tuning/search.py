@@ -1,0 +1,152 @@
+"""Makes the trials, one after another, and keeps the best."""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from nbtrt import api
+from nbtrt.core.errors import NbtrtError, OptionError, first_line
+from nbtrt.core.formatting import plural
+from nbtrt.core.progress import Count, Progress
+from nbtrt.core.settings import Settings
+from nbtrt.module import TRTModule
+from nbtrt.pipeline.sharing import Shared
+from nbtrt.precision.recipe import recipe_for
+from nbtrt.tuning.goal import Goal
+from nbtrt.tuning.subjects import Subject
+from nbtrt.tuning.trials import Trial, Tuning
+
+# With a metric to judge it, a quantised precision starts at this limit on its error, and each
+# retry halves the error, down to about that of float16.
+_FIRST_LIMIT, _LAST_LIMIT, _RETRIES = 0.2, 0.002, 4
+_HIGHEST_LEVEL = 5
+
+
+@dataclass
+class Search:
+    """`result` is complete after every trial, so an interrupt loses only the running one."""
+
+    subject: Subject
+    goal: Goal
+    metric: Callable[[Any], Any] | None
+    has_gpu: bool
+    deadline: float
+    progress: Progress
+    result: Tuning = field(default_factory=Tuning)
+    untried: int = 0  # for lack of time
+    _asked: list[tuple[Settings, list[dict[str, str]]]] = field(default_factory=list)
+
+    def run(self, precisions: Sequence[str], profiles: Sequence[int], shared: Shared) -> None:
+        if self.metric:
+            self.result.baseline = self._score(self.subject.original)
+            if math.isnan(self.result.baseline):
+                raise OptionError("The metric gives NaN for the original. It must give a number.")
+        for precision in precisions:
+            settings = self._mixed_as_needed(self._first_settings(precision), profiles[0])
+            for count in profiles[1:]:
+                self._try(settings, self.subject.shapes_for(count))
+            winner = self.result.winner
+            shared.forget_precisions_but(winner.precision if winner and self.has_gpu else "")
+        # These change nothing but the speed, so each is tried on the best so far.
+        for change in ({"cuda_graphs": True}, {"optimization_level": _HIGHEST_LEVEL}):
+            if self.has_gpu and (winner := self.result.winner):
+                self._try(replace(winner.settings, **change), winner.shapes)
+
+    def _first_settings(self, precision: str) -> Settings:
+        settings = replace(self.subject.settings, precision=precision)
+        is_free = settings.rtol is None and settings.atol is None and self.metric is not None
+        is_judged = is_free and recipe_for(precision).is_quantised
+        return replace(settings, rtol=_FIRST_LIMIT) if is_judged else settings
+
+    def _mixed_as_needed(self, settings: Settings, profiles: int) -> Settings:
+        """Tries them, and then with ever more layers in float16 while the score falls short."""
+        trial = self._try(settings, self.subject.shapes_for(profiles))
+        for _ in range(_RETRIES):
+            error = trial and trial.report and trial.report.accuracy.norm_error
+            if not (trial and error and self.goal.drop(trial, self.result.baseline)):
+                break
+            is_spent = trial.report is None or trial.precision not in trial.report.precision_shares
+            if is_spent or error / 2 < _LAST_LIMIT or settings.atol is not None:
+                break
+            settings = replace(settings, rtol=float(f"{error / 2:.2g}"))
+            trial = self._try(settings, trial.shapes)
+        return settings
+
+    def _try(self, settings: Settings, shapes: list[dict[str, str]]) -> Trial | None:
+        """None if it has been tried, or there is no time left."""
+        trials, started = self.result.trials, time.perf_counter()
+        if (settings, shapes) in self._asked:
+            return None
+        self._asked.append((settings, shapes))
+        if trials and started > self.deadline:
+            self.untried += 1
+            return None
+        trial = Trial(settings, shapes)
+        self.progress("tune", Count(trial.label, len(trials) + 1, None))
+        trial, built = self._measured(trial)
+        self._asked.append((settings, trial.shapes))  # as the report spells them
+        misses = [trial.reason] if trial.reason else self.goal.misses(trial, self.result.baseline)
+        seconds = time.perf_counter() - started
+        trial = replace(trial, accepted=not misses, reason="; ".join(misses), seconds=seconds)
+        trials.append(trial)
+        winner = self.result.winner
+        if trial.accepted and (winner is None or self.goal.cost(trial) < self.goal.cost(winner)):
+            self.result.winner, self.result.best, built = trial, built, self.result.best
+        if isinstance(built, TRTModule):
+            built.close()
+        elif built is not None:  # an accelerated object and its parts refer to each other
+            del built
+            gc.collect()
+        return trial
+
+    def _measured(self, trial: Trial) -> tuple[Trial, Any]:
+        """A failure is the trial's reason, whatever raised it: the next one may do better."""
+        built, step = None, "it cannot be built"
+        try:
+            built = self.subject.build(trial.settings, trial.shapes)
+            report = api.analyze(built)
+            trial = replace(trial, report=report, shapes=list(report.shapes))
+            if not report.engine_count:
+                return replace(trial, reason="nothing in it runs in TensorRT"), built
+            step = "the metric fails on it"
+            trial = replace(trial, score=self._score(built) if self.metric else None)
+            step = "it cannot be timed"
+            if self.has_gpu and not self.goal.drop(trial, self.result.baseline):
+                trial = replace(trial, **self.subject.speed_of(built)._asdict())
+        except Exception as error:
+            kind = "" if isinstance(error, NbtrtError) else f"{type(error).__name__}: "
+            trial = replace(trial, reason=f"{step}: {kind}{first_line(error, 500)}")
+        return trial, built
+
+    def _score(self, model: Any) -> float:
+        assert self.metric is not None
+        with torch.no_grad():
+            value = self.metric(model)
+        try:
+            return float(value if not isinstance(value, str) else None)  # type: ignore[arg-type]
+        except (TypeError, ValueError, RuntimeError):
+            raise OptionError(
+                f"The metric must return one number, higher being better; got {value!r:.60}."
+            ) from None
+
+    def nearest_miss(self) -> str:
+        def how_far(trial: Trial) -> float:
+            return sum(self.goal.misses(trial, self.result.baseline).values()) or math.inf
+
+        trial = min(self.result.trials, key=how_far)
+        cure = (
+            "Relax that limit, or try other precisions."
+            if how_far(trial) < math.inf
+            else "Mend that, and tune again."
+        )
+        return (
+            f"None of {plural(len(self.result.trials), 'trial')} was accepted. The nearest miss is "
+            f"{trial.label}: {trial.reason.rstrip('.')}. {cure}"
+        )

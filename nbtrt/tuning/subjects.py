@@ -1,0 +1,223 @@
+"""What is tuned: a model that `convert` takes, or an object that `accelerate` does."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from nbtrt import api
+from nbtrt.acceleration import whole_run
+from nbtrt.acceleration.accelerator import Accelerator
+from nbtrt.backend.engine import Engine
+from nbtrt.benchmarking.stopwatch import replayed
+from nbtrt.benchmarking.timings import percentile
+from nbtrt.core import log_capture
+from nbtrt.core.calls import Call, signature_of
+from nbtrt.core.errors import OptionError, ShapeError
+from nbtrt.core.files import as_path
+from nbtrt.core.formatting import percent
+from nbtrt.core.limits import MAX_CALIBRATION_BATCHES
+from nbtrt.core.progress import Progress
+from nbtrt.core.settings import Settings, settings_from
+from nbtrt.core.structure import tensors_in
+from nbtrt.module import TRTModule, conversion_of, source_of
+from nbtrt.objects.search import modules_in, named_globals
+from nbtrt.pipeline import callables
+from nbtrt.pipeline.calibration_data import read_calibration
+from nbtrt.pipeline.conversion import run_conversion, space_for
+from nbtrt.pipeline.onnx_file.file import OnnxFile, read_onnx
+from nbtrt.runtime.accelerated import acceleration_of
+from nbtrt.shapes.ranges import distance_to_opt
+from nbtrt.shapes.recording import Recording
+from nbtrt.shapes.space import resolve
+from nbtrt.shapes.spec import parse_profiles
+from nbtrt.tuning.data import items_of, recording_of
+
+_RUNS = 5
+
+
+class Speed(NamedTuple):
+    """As a `Trial` holds it."""
+
+    latency: float
+    tail_latency: float
+    throughput: float
+
+
+class Subject(Protocol):
+    """Builds and times one model, in whatever way a trial asks for."""
+
+    original: Any  # as the metric takes it
+    settings: Settings
+    device: torch.device | None
+    notes: list[str]
+    flags: list[str]  # of the magic line, besides the shapes and the settings
+
+    def shapes_for(self, profiles: int) -> list[dict[str, str]]: ...
+    def build(self, settings: Settings, shapes: list[dict[str, str]]) -> Any: ...
+    def speed_of(self, built: Any) -> Speed: ...
+
+
+def subject_for(
+    model: Any,
+    data: Any,
+    headroom: float,
+    sets_scales: bool,
+    options: dict[str, Any],
+    progress: Progress,
+) -> Subject:
+    if acceleration := acceleration_of(model):
+        if acceleration.origin is None:
+            raise OptionError("A loaded object does not hold its run. Accelerate the original.")
+        return AcceleratedSubject(_with(acceleration.origin, data, options), progress)
+    if callable(data):
+        return AcceleratedSubject(api.accelerator_for(model, data, options), progress)
+    return ConvertedSubject(model, data, headroom, sets_scales, options, progress)
+
+
+class ConvertedSubject:
+    """One source serves every trial, and so does its trace."""
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        headroom: float,
+        sets_scales: bool,
+        options: dict[str, Any],
+        progress: Progress,
+    ) -> None:
+        self._headroom, self._progress, self.notes = headroom, progress, list[str]()
+        if isinstance(model, TRTModule):
+            options = vars(conversion_of(model).settings) | options
+            model = source_of(model).baseline(source_of(model).device).model
+        self.original = model = _callable(model)
+        method = model.forward if isinstance(model, nn.Module) else model
+        signature = model.signature if isinstance(model, OnnxFile) else signature_of(method)
+        self._seen = self._usual_form(recording_of(data, signature, progress))
+        example = self._example().moved(_device_of(model))
+        self._source, self._shapes, self.settings = api.prepare(
+            model, [(example.args, example.kwargs)], options, progress
+        )
+        source = self._source
+        self.device: torch.device | None = source.device
+        source.calibration = read_calibration(source.example, self._seen, sets_scales)
+        source.seen, self.flags = self._seen, ["--calibration", "$data"]
+        self._steps = False
+
+    def _usual_form(self, seen: Recording) -> Recording:
+        usual = seen.forms[0]
+        if not usual.stored:
+            raise OptionError(
+                "This recording has shapes but no tensors, as after pickling or with keep=0. "
+                "Record again, or pass the inputs themselves."
+            )
+        if len(usual) < len(seen):
+            self.notes.append(
+                f"{percent(1 - len(usual) / len(seen))} of the calls pass other tensors, which the "
+                "result does not take. For those, tune on seen.forms[1], or use accelerate."
+            )
+        return usual
+
+    def _example(self) -> Call:
+        """The stored call that is most typical."""
+        stored = self._seen.stored
+        space = resolve(parse_profiles(self._seen), stored[0].shapes)
+        points = {each: space.point_of(each.shapes) or {} for each in stored}
+        return min(stored, key=lambda each: distance_to_opt(points[each], space.profiles[0])).load()
+
+    def shapes_for(self, profiles: int) -> list[dict[str, str]]:
+        if self._shapes is not None:
+            return space_for(self._source, self._shapes).as_text()
+        options: dict[str, Any] = {"steps": self._steps, "headroom": self._headroom}
+        return self._seen.profiles(profiles, **options, close_gaps=True)
+
+    def build(self, settings: Settings, shapes: list[dict[str, str]]) -> TRTModule:
+        try:
+            return TRTModule(run_conversion(self._source, shapes, settings, self._progress))
+        except ShapeError:
+            # The model may take only sizes in steps, as a U-Net does.
+            was, self._steps = self._steps, True
+            if was or (stepped := self.shapes_for(len(shapes))) == shapes:
+                raise
+        return self.build(settings, stepped)
+
+    def speed_of(self, built: TRTModule) -> Speed:
+        converted = conversion_of(built)
+        # A clone, so that state stays put and RTX has tuned each shape before it is timed.
+        clone, device = converted.clone(Engine.specialised), converted.target.device
+        calls = [stored.load().moved(device) for stored in self._source.calibration]
+        each, together = replayed(clone, calls, device)
+        rows = sum(next(iter(next(iter(call.shapes.values()), ())), 1) for call in calls)
+        return Speed(statistics.fmean(each), percentile(each, 95), 1e3 * rows / together)
+
+
+def _device_of(model: Any) -> torch.device:
+    """Stored calls come back on the CPU."""
+    modules = modules_in(named_globals(model)).values()
+    held = (x for module in modules for x in (*module.parameters(False), *module.buffers(False)))
+    return next((x.device for x in held if not x.is_cpu), torch.device("cpu"))
+
+
+def _callable(model: Any) -> Callable[..., Any]:
+    if isinstance(model, str | os.PathLike) and str(model).lower().endswith(".pt2"):
+        with log_capture.collect([]):
+            model = callables.read_program(model)
+    if isinstance(model, str | os.PathLike):
+        return OnnxFile(as_path(model).name, read_onnx(model))
+    if isinstance(model, ExportedProgram):
+        return callables.module_of_program(model)
+    if isinstance(model, type) or not callable(model):
+        raise OptionError(
+            f"Expected a callable of tensors, or the path of a model; got {model!r:.60}. For a "
+            "pipeline, give a function that makes real calls as the data."
+        )
+    return model
+
+
+class AcceleratedSubject:
+    """Its profiles are those that `accelerate` chooses, and its times are of the whole run."""
+
+    device: torch.device | None = None
+
+    def __init__(self, accelerator: Accelerator, progress: Progress) -> None:
+        self._accelerator, self._progress = accelerator, progress
+        self.original, self.settings = accelerator.subject, accelerator.settings
+        self.notes, self.flags = list[str](), accelerator.flags()
+
+    def shapes_for(self, profiles: int) -> list[dict[str, str]]:
+        return []
+
+    def build(self, settings: Settings, shapes: list[dict[str, str]]) -> Any:
+        self._accelerator = replace(self._accelerator, settings=settings)
+        return self._accelerator.accelerate(self._progress)
+
+    def speed_of(self, built: Any) -> Speed:
+        acceleration, run = acceleration_of(built), self._accelerator.run
+        assert acceleration is not None
+        runs = [whole_run.timed(run, built, acceleration, in_torch=False) for _ in range(_RUNS + 1)]
+        ms = [1e3 * laps.total for laps in runs[1:]]
+        return Speed(statistics.median(ms), percentile(ms, 95), 1e3 / statistics.median(ms))
+
+
+def _with(accelerator: Accelerator, data: Any, options: dict[str, Any]) -> Accelerator:
+    """`data` is another run, inputs of the first part, or inputs such as prompts for the whole."""
+    made = replace(accelerator, settings=settings_from(options, accelerator.settings))
+    if data is None or callable(data):
+        return replace(made, run=data or made.run)
+    if isinstance(data, Recording):
+        return replace(made, calibration=data)
+    items = list(items_of(data, MAX_CALIBRATION_BATCHES))
+    if not items:
+        raise OptionError("data is empty. If it is a generator, it may be used up already.")
+    if tensors_in(dict(items[0]) if isinstance(items[0], Mapping) else items[0]):
+        return replace(made, calibration=items)
+    first = made.run
+    return replace(made, run=lambda subject: [first(subject), *map(subject, items)])

@@ -1,0 +1,133 @@
+"""The record of one build, and the result of a tuning. They hold no engine but the best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbtrt.core.flags import format_flags
+from nbtrt.core.formatting import byte_size, plural, table
+from nbtrt.core.report import Report
+from nbtrt.core.settings import Settings
+
+
+@dataclass(frozen=True, repr=False)
+class Trial:
+    """One build. Times are in milliseconds, and are None without a GPU."""
+
+    settings: Settings
+    shapes: list[dict[str, str]]  # the profiles, as `convert` takes them
+    report: Report | None = None  # None if it failed
+    score: float | None = None  # by the user's metric
+    latency: float | None = None  # the mean over the real calls
+    tail_latency: float | None = None  # their 95th percentile
+    throughput: float | None = None  # samples (axis 0) a second
+    accepted: bool = True
+    reason: str = ""  # why it is not
+    seconds: float = 0.0
+
+    @property
+    def precision(self) -> str:
+        return self.settings.precision
+
+    @property
+    def plan_bytes(self) -> int | None:
+        return self.report.plan_bytes if self.report else None
+
+    @property
+    def activation_bytes(self) -> int | None:
+        return self.report.activation_bytes if self.report else None
+
+    @property
+    def label(self) -> str:
+        ranking = self.report.ranking if self.report else ()
+        level = self.settings.optimization_level
+        spared = sum(layer.precision != self.precision for layer in ranking)
+        words = (
+            self.precision,
+            spared and f"mixed ({plural(spared, 'layer')} in fp16)",
+            self.shapes and plural(len(self.shapes), "profile"),
+            self.settings.cuda_graphs and "CUDA graphs",
+            level is not None and f"level {level}",
+        )
+        return ", ".join(word for word in words if isinstance(word, str))
+
+    def __repr__(self) -> str:
+        return f"<Trial {self.label}: {'accepted' if self.accepted else self.reason}>"
+
+
+def trial_cells(trials: Sequence[Trial]) -> dict[str, list[str]]:
+    """The columns of a table of builds, less those that are empty."""
+
+    def error(trial: Trial) -> str | None:
+        if trial.report is None:
+            return None
+        accuracy = trial.report.accuracy
+        return f"{accuracy.max_abs:.1e}" if accuracy.checks else "unverified"
+
+    def formatted(name: str, show: Callable[[Any], str]) -> list[str | None]:
+        values = (getattr(trial, name) for trial in trials)
+        return [None if value is None else show(value) for value in values]
+
+    columns = {
+        "Plan": formatted("plan_bytes", byte_size),
+        "Activations": formatted("activation_bytes", byte_size),
+        "Largest error": [*map(error, trials)],
+        "Score": formatted("score", "{:.6g}".format),
+        "Latency": formatted("latency", "{:.3g} ms".format),
+        "p95": formatted("tail_latency", "{:.3g} ms".format),
+        "Samples/s": formatted("throughput", "{:,.0f}".format),
+        "Took": formatted("seconds", "{:.1f} s".format),
+    }
+    return {name: [cell or "" for cell in cells] for name, cells in columns.items() if any(cells)}
+
+
+def trials_text(trials: Sequence[Trial], chosen: Trial | None, word: str = "best") -> str:
+    columns = trial_cells(trials)
+    verdicts = [word if t is chosen else "accepted" if t.accepted else t.reason for t in trials]
+    rows = zip((t.label for t in trials), *columns.values(), verdicts, strict=True)
+    return table(("Build", *columns, "Verdict"), list(rows))
+
+
+@dataclass(repr=False)
+class Tuning:
+    """The result of `nbtrt.tune`. After an interrupt, `best` is None if no trial was accepted."""
+
+    best: Any = None
+    winner: Trial | None = None  # the trial that `best` comes from
+    trials: list[Trial] = field(default_factory=list)
+    baseline: float | None = None  # the original's score
+    max_drop: float = 0.0
+    notes: list[str] = field(default_factory=list)  # the first says how it was chosen
+    is_interrupted: bool = False
+    flags: list[str] = field(default_factory=list)  # of the line, that no setting records
+    defaults: Settings = field(default_factory=Settings)  # which the line need not repeat
+
+    @property
+    def line(self) -> str:
+        """The magic line that reproduces the winner."""
+        if self.winner is None:
+            return ""
+        flags = format_flags(self.winner.shapes, self.winner.settings, self.defaults)
+        return " ".join(["%%trtconvert", *self.flags, *flags])
+
+    @property
+    def summary(self) -> str:
+        if self.winner is None:
+            return f"None of {plural(len(self.trials), 'trial')} was accepted."
+        score = (
+            f" It scores {self.winner.score:.6g}; the original, {self.baseline:.6g}."
+            if self.baseline is not None
+            else ""
+        )
+        return f"Best of {plural(len(self.trials), 'trial')}: {self.winner.label}.{score}"
+
+    def __repr__(self) -> str:
+        parts = (self.summary, *self.notes, trials_text(self.trials, self.winner))
+        return "\n".join([*parts, *[f"To reproduce: {self.line}"] * bool(self.line)])
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        from nbtrt.widgets.builds_html import tuning_html
+
+        return {"text/plain": repr(self), "text/html": tuning_html(self)}

@@ -1,0 +1,141 @@
+"""`nbtrt.tune`."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from nbtrt.backend.builder import shared_worker
+from nbtrt.backend.machine import this_machine
+from nbtrt.backend.preflight import choose_target
+from nbtrt.core import limits
+from nbtrt.core.errors import OptionError, TuningError, did_you_mean
+from nbtrt.core.formatting import plural
+from nbtrt.core.progress import Progress, shown, silent
+from nbtrt.core.settings import Settings, choice, parse_bytes
+from nbtrt.ir.quantised import FORMATS
+from nbtrt.pipeline.sharing import sharing
+from nbtrt.tuning.goal import Goal, check_number
+from nbtrt.tuning.search import Search
+from nbtrt.tuning.subjects import subject_for
+from nbtrt.tuning.trials import Tuning
+
+_CHOSEN = {"precision": "precisions=", "calibration": "data"}
+
+
+def tune(
+    model: Any,
+    data: Any = None,
+    *,
+    precisions: Iterable[str] | str | None = None,
+    profiles: Iterable[int] | int = (1, 2, 4),
+    metric: Callable[[Any], float] | None = None,
+    max_drop: float = 0.0,
+    max_memory: int | str | None = None,
+    max_latency: float | None = None,
+    objective: str = "latency",
+    seconds: float | None = None,
+    headroom: float = 0.0,
+    **options: Any,
+) -> Tuning:
+    """Build a model in several ways, and keep the best build that is good enough.
+
+    `data` is a recording, a DataLoader or any iterable of calls, and gives the ranges and the
+    calibration. A trial is accepted if `metric(model)`, higher being better, is within `max_drop`
+    of the original's, and it is inside the limits. With a GPU the best is the fastest; with none,
+    the smallest. The other options are `convert`'s. docs/tuning.md has the rest.
+    """
+    given = {name: value for name, value in locals().items() if name not in ("model", "data")}
+    with shown(None, is_long=True) as progress:
+        result = run_tuning(model, data, given.pop("options") | given, progress or silent)
+    print(result.summary, *result.notes, *filter(None, [result.line]), sep="\n")
+    return result
+
+
+def run_tuning(
+    model: Any,
+    data: Any,
+    options: dict[str, Any],
+    progress: Progress,
+    defaults: Settings | None = None,
+) -> Tuning:
+    """The line in the result leaves out what `defaults` say already."""
+    options = dict(options)
+    metric, seconds, memory = (options.pop(n, None) for n in ("metric", "seconds", "max_memory"))
+    goal = Goal(
+        options.pop("objective", "latency"),
+        options.pop("max_drop", 0.0),
+        parse_bytes(memory, "max_memory") if isinstance(memory, str) else memory,
+        options.pop("max_latency", None),
+    )
+    precisions = _precisions(options.pop("precisions", None), metric)
+    profiles, headroom = _counts(options.pop("profiles", (1, 2, 4))), options.pop("headroom", 0.0)
+    _check(metric, goal, seconds, options)
+    deadline = time.perf_counter() + (seconds or math.inf)
+    subject = subject_for(
+        model, data, headroom, not FORMATS.keys().isdisjoint(precisions), options, progress
+    )
+    settings = replace(subject.settings, precision="fp32")
+    target = choose_target(this_machine(), settings, model_device=subject.device)
+    search = Search(subject, goal, metric, target.gpu is not None, deadline, progress)
+    result = search.result
+    result.flags, result.defaults = subject.flags, defaults or Settings()
+    result.max_drop = goal.max_drop
+    try:
+        with shared_worker(target), sharing() as shared:
+            search.run(precisions, profiles, shared)
+    except KeyboardInterrupt:
+        result.is_interrupted = True
+    result.notes += [*goal.notes(search.has_gpu), *subject.notes]
+    result.notes += ["It was interrupted, so these are the trials so far."] * result.is_interrupted
+    if search.untried:
+        result.notes.append(
+            f"Time ran out before {plural(search.untried, 'more trial')}; raise seconds=."
+        )
+    if not (result.winner or result.is_interrupted):
+        raise TuningError(search.nearest_miss(), result.trials)
+    return result
+
+
+def _several(value: Any) -> list[Any]:
+    is_one = isinstance(value, str) or not isinstance(value, Iterable)
+    return [value] if is_one else list(value)
+
+
+def _precisions(given: Any, metric: Any) -> list[str]:
+    """Only a metric can tell whether a quantised model is good enough."""
+    usual = ("fp16", "int8", "fp32") if metric else ("fp16", "fp32")
+    names = [choice("precision", name) for name in _several(usual if given is None else given)]
+    if not names:
+        raise OptionError('precisions is empty. Give some, as in ("fp16", "int8").')
+    return list(dict.fromkeys(names))
+
+
+def _counts(given: Any) -> list[int]:
+    counts = [int(n) if isinstance(n, str) and n.isdecimal() else n for n in _several(given)]
+    if not counts or not all(type(n) is int and 1 <= n <= limits.MAX_PROFILES for n in counts):
+        raise OptionError(
+            f"profiles must be numbers of profiles from 1 to {limits.MAX_PROFILES}, as in "
+            f"(1, 2, 4); got {given!r:.60}. For ranges of your own, pass shapes=."
+        )
+    return counts
+
+
+def _check(metric: Any, goal: Goal, seconds: Any, options: dict[str, Any]) -> None:
+    if metric is not None and not callable(metric):
+        raise OptionError(
+            f"metric must be a function from a model to its score; got {metric!r:.60}."
+        )
+    if goal.max_drop and metric is None:
+        raise OptionError("max_drop limits the drop of a score. Pass metric= (--metric $metric).")
+    if seconds is not None:
+        check_number("seconds", seconds, "a positive number")
+    for name in _CHOSEN.keys() & options.keys():
+        raise OptionError(f"tune chooses {name}= itself. Give {_CHOSEN[name]} instead.")
+    for name in options.keys() - vars(Settings()).keys():
+        if hint := did_you_mean(name, inspect.signature(tune).parameters):
+            raise OptionError(f"There is no option {name}.{hint}")

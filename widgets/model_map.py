@@ -1,0 +1,98 @@
+"""A map: each module under its parent, as wide as its FLOPs, and coloured by how it runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from nbtrt.core.formatting import percent
+from nbtrt.core.report import Report
+from nbtrt.core.report_rows import OpRow
+from nbtrt.widgets import markup
+from nbtrt.widgets.markup import Html, div, join, span
+
+_DEPTH = 5
+_NARROWEST = 0.003  # of the whole; narrower modules are merged, unless they have ops in torch
+_SLIVER = 0.015  # too narrow to show what is inside it
+_MOST_CHILDREN = 80
+_WIDTH_OF_A_LETTER = 0.0068
+
+
+@dataclass
+class _Module:
+    """A submodule, with its FLOPs by where they run: "torch", or a precision in an engine."""
+
+    path: str
+    flops: Counter[str] = field(default_factory=Counter)
+    in_torch: int = 0  # ops
+    children: dict[str, _Module] = field(default_factory=dict)
+
+    def add(self, row: OpRow) -> None:
+        self.flops["torch" if row.status == "torch" else row.precision or "fp32"] += row.flops  # type: ignore[assignment]
+        self.in_torch += row.count * (row.status == "torch")
+
+
+def model_map(report: Report, is_live: bool = False) -> Html:
+    """In a live one, each module is a button that searches for it."""
+    root = _Module("")
+    # The rows list blockers first, so the order of the rest is the model's.
+    for row in sorted(report.ops, key=lambda row: row.status != "native"):
+        module = root
+        module.add(row)
+        for name in filter(None, row.module.split(".")):
+            path = f"{module.path}.{name}".lstrip(".")
+            module = module.children.setdefault(name, _Module(path))
+            module.add(row)
+    whole = root.flops.total()
+    if not (whole and root.children):
+        return Html("")
+    legend = (
+        span(span(css=f"swatch in-{place}"), f"{_words(place)} {percent(flops / whole)}")
+        for place, flops in root.flops.most_common()
+        if flops or place == "torch"
+    )
+    boxes = div(_children(root, whole, _DEPTH, is_live), css="map")
+    return join(markup.heading("Modules, by FLOPs"), boxes, div(legend, css="legend dim"))
+
+
+def _words(place: str) -> str:
+    return "▲ torch" if place == "torch" else f"TensorRT {place}"
+
+
+def _children(parent: _Module, whole: float, depth: int, is_live: bool) -> Html:
+    def is_shown(module: _Module) -> bool:
+        return bool(module.in_torch) or module.flops.total() >= _NARROWEST * whole
+
+    shown = [(name, m) for name, m in parent.children.items() if is_shown(m)][:_MOST_CHILDREN]
+    if not (shown and depth):
+        return Html("")
+    rest = 1 - sum(module.flops.total() for _, module in shown) / (parent.flops.total() or 1)
+    boxes = (_box(name, m, parent.flops.total() or 1, whole, depth, is_live) for name, m in shown)
+    gap = span(style=f"flex:{1000 * rest:.1f} 1 0") if rest > 0.01 else None
+    return div(boxes, gap, css="level")
+
+
+def _box(
+    name: str, module: _Module, parents: float, whole: float, depth: int, is_live: bool
+) -> Html:
+    while len(module.children) == 1:  # a container that adds nothing takes no level of its own
+        ((inner, child),) = module.children.items()
+        if child.flops != module.flops:
+            break
+        name, module = f"{name}.{inner}", child
+    own = module.flops.total()
+    places = [place for place, flops in module.flops.most_common() if flops] or [*module.flops]
+    is_sliver = own < _SLIVER * whole
+    tip = f"{module.path}: {percent(own / whole)} of FLOPs, in {' and '.join(map(_words, places))}"
+    tip += f"; {module.in_torch:,} op(s) in torch" * bool(module.in_torch)
+    has_room = own / whole > _WIDTH_OF_A_LETTER * min(len(name) + 1, 4)
+    label = ["▲ " * bool(module.in_torch), name * has_room]
+    look = {
+        "css": f"module in-{'torch' if is_sliver and module.in_torch else places[0]}",
+        "title": tip,
+    }
+    head = (
+        markup.button("search", module.path, label, tip, **look) if is_live else span(label, **look)
+    )
+    style = f"flex:{max(1000 * own / parents, 1):.1f} 1 0;min-width:{13 * bool(module.in_torch)}px"
+    return div(head, _children(module, whole, 0 if is_sliver else depth - 1, is_live), style=style)
