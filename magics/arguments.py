@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbtrt.core.errors import OptionError, did_you_mean
@@ -41,6 +41,17 @@ def usage(flags: Sequence[Flag]) -> str:
 
 def parse(line: str, flags: Sequence[Flag], namespace: Mapping[str, Any]) -> Arguments:
     return _Parser(split(line), flags, namespace).run()
+
+
+class _ShellWord(Word):
+    """One that a shell has split and expanded already."""
+
+    def value(self, namespace: Mapping[str, Any]) -> str:
+        return self.text
+
+
+def parse_argv(words: Sequence[str], flags: Sequence[Flag]) -> Arguments:
+    return _Parser([_ShellWord(word, word) for word in words], flags, {}).run()
 
 
 def _normal(spelling: str) -> str:
@@ -83,7 +94,9 @@ class _Parser:
             hint = did_you_mean(spelling, spellings(self._flags))
             raise OptionError(f"There is no flag {spelling}.{hint} --help lists them.")
         if equals:
-            self._words.insert(0, Word(f" {word.raw.partition('=')[2]}", attached, word.is_quoted))
+            self._words.insert(
+                0, replace(word, raw=f" {word.raw.partition('=')[2]}", text=attached)
+            )
         if flag.kind == "switch":
             is_on = self._truth(flag, required=bool(equals))
             self._found.options[flag.key] = is_on == (_normal(spelling) == _normal(flag.spelling))

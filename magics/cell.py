@@ -8,7 +8,6 @@ import contextlib
 import functools
 import inspect
 import re
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from typing import Any
 
 import torch
 
+from nbtrt.core import cells
 from nbtrt.core.errors import OptionError
 from nbtrt.core.structure import flatten, holds_tensor
 from nbtrt.core.user_code import is_users_module
@@ -97,7 +97,7 @@ class Body:
             )
         blank = len(re.match(r"(?:[ \t]*\n)*", code)[0].splitlines())  # type: ignore[index]
         source = "\n" * (first_line - 1 + blank) + shell.transform_cell(code)
-        filename = _register(shell, source)
+        filename = cells.register(shell, source)
         tree = ast.parse(source, filename)
         self._shell, self._names = shell, {**shell.user_ns, **(local_names or {})}
         found = self._final_calls(tree.body)
@@ -186,17 +186,6 @@ class Body:
         self._example.name = _name_for(
             callee.value if is_method and isinstance(callee, ast.Attribute) else callee
         )
-
-
-def _register(shell: Any, source: str) -> str:
-    """A file name under which tracebacks and reports show this cell's number and lines."""
-    describe = getattr(shell.compile, "format_code_name", lambda name: None)
-    labels = (
-        describe(frame.f_code.co_filename)
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-    digits = re.search(r"\d+", next(filter(None, labels), ("", ""))[1])
-    return shell.compile.cache(source, int(digits[0]) if digits else shell.execution_count)
 
 
 def _name_for(callee: ast.expr) -> str:

@@ -10,7 +10,7 @@ import traceback
 from IPython.core.inputtransformer2 import TransformerManager
 
 _CALLS = tuple(f"get_ipython().run_cell_magic('{name}'" for name in ("trtconvert", "trtcoverage"))
-# How Python 3.11, and then later versions, display the value of an expression.
+# How Python up to 3.11, and then later versions, display the value of an expression.
 _DISPLAYS = ("PRINT_EXPR", "CALL_INTRINSIC_1")
 
 

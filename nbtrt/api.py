@@ -268,12 +268,14 @@ def load(
     runtime: str = "auto",
     flavour: str = "auto",
     device: Any = None,
+    verify: bool = True,
 ) -> Any:
     """Open a file written by `save`. A plan is native code: load only files you trust.
 
-    Plans that do not fit this TensorRT or GPU are rebuilt from the stored ONNX. `module`, an
-    instance of the original class, is needed if it was accelerated, or if Python was kept around
-    converted submodules.
+    Plans that do not fit this TensorRT or GPU are rebuilt from the stored ONNX, and checked
+    if the file has samples. `module`, an instance of the original class, is needed if it was
+    accelerated, or if Python was kept around converted submodules.
     """
-    loaded = archive.read(path, Settings(runtime=runtime, flavour=flavour, device=device), module)
+    placement = Settings(runtime=runtime, flavour=flavour, device=device, verify=verify)
+    loaded = archive.read(path, placement, module)
     return loaded.applied_to(module) if isinstance(loaded, Acceleration) else TRTModule(loaded)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -20,6 +20,7 @@ from nbtrt.core.progress import Progress, shown
 from nbtrt.core.report import Report, engines_text, precision_text
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings, settings_from
+from nbtrt.deployment.exporting import export
 from nbtrt.pipeline.calibration_data import read_calibration
 from nbtrt.pipeline.conversion import check_shapes, run_conversion
 from nbtrt.pipeline.source import ModelSource
@@ -31,7 +32,8 @@ from nbtrt.runtime.moving import moved_to
 from nbtrt.runtime.original import OriginalInTorch
 from nbtrt.shapes.space import with_axes_set
 from nbtrt.shapes.spec import parse_profiles
-from nbtrt.storage import archive, deployment
+from nbtrt.storage import archive
+from nbtrt.verify import kept_samples
 
 _STATE_KEY = "archive"
 _alive: weakref.WeakSet[TRTModule] = weakref.WeakSet()
@@ -133,13 +135,29 @@ class TRTModule(nn.Module):
 
     # --- Files
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that `nbtrt.load` opens anywhere, without the model's class."""
-        archive.write(conversion_of(self), path)
+    def save(self, path: str | os.PathLike[str], *, samples: int | None = None) -> None:
+        """Write one file that `nbtrt.load` opens anywhere, without the model's class.
 
-    def export(self, folder: str | os.PathLike[str]) -> Path:
-        """Write plain plan and ONNX files, with a description and a trtexec command for each."""
-        return deployment.write(conversion_of(self), folder)
+        `samples` is how many calls to store too, your example among them, with the original's
+        results. Plans that are rebuilt on another machine are then checked again.
+        """
+        archive.write(with_samples(self, samples), path)
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        format: str = "plans",
+        *,
+        rename: Mapping[str, str] | None = None,
+        outputs: Sequence[str] | None = None,
+        module: str | None = None,
+    ) -> Path:
+        """Write plain plan and ONNX files, or with `format="triton"` a model for that server.
+
+        `rename` maps inputs and outputs to new names, and `outputs` names those to keep. `module`
+        is what the server must import, if the model runs code of yours.
+        """
+        return export(conversion_of(self), folder, format, rename, outputs, module)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # One tensor of bytes, which `torch.load` takes with weights_only=True.
@@ -223,6 +241,11 @@ def conversion_of(module: TRTModule) -> CompiledModel:
     raise ExecutionError(
         "This TRTModule is empty. Fill it with load_state_dict, or use nbtrt.load."
     )
+
+
+def with_samples(module: TRTModule, count: int | None) -> CompiledModel:
+    converted = conversion_of(module)
+    return replace(converted, samples=kept_samples.chosen(converted, count))
 
 
 def source_of(module: TRTModule) -> ModelSource:

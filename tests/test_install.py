@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ assert shell.user_ns["model_trt"].report.accuracy.passed
 import nbtrt.magics
 print(nbtrt.magics.__file__)
 """
+FACTORY = "import torch\nmake = lambda: (torch.nn.Linear(2, 2), torch.ones(1, 2))"
 
 
 def run(*command, cwd):
@@ -61,4 +63,7 @@ def test_the_main_job_runs_from_outside_and_from_the_root(how, tmp_path):
     )
     outside = run(python, "-c", MAIN_JOB, cwd=environment)
     assert str(checkout if how == "editable" else packages) in outside
+    (environment / "mine.py").write_text(FACTORY)
+    printed = run(environment / "bin" / "nbtrt", "inspect", "mine:make", "--json", cwd=environment)
+    assert json.loads(printed)["coverage"] == 1
     assert str(checkout) in run(python, "-c", MAIN_JOB, cwd=checkout)

@@ -2,6 +2,7 @@
 
 function render({ model, el }) {
   el.classList.add("nbtrt-controls");
+  el.tabIndex = -1; // it takes the focus from a control that goes
 
   function tick() {
     const ticked = model.get("ticked");
@@ -15,7 +16,8 @@ function render({ model, el }) {
     el.innerHTML = model.get("value");
     tick();
     const controls = [...el.querySelectorAll("[data-action]")];
-    controls.find((control) => control.dataset.value === focused)?.focus();
+    const same = controls.find((control) => control.tabIndex >= 0 && control.dataset.value === focused);
+    if (focused) (same ?? el).focus({ preventScroll: true });
   }
 
   el.addEventListener("click", (event) => {

@@ -13,6 +13,8 @@ from nbtrt.widgets.browser import Controls, Event
 from nbtrt.widgets.model_map import model_map
 from nbtrt.widgets.panel import Panel, row
 
+_IN_MODULE = "module:"
+
 
 class CoverageView:
     """The dashboard's tab of ops, modules and segments. `on_tick` gets an option's new value."""
@@ -43,7 +45,8 @@ class CoverageView:
         self._filter()
 
     def _search(self, event: Event) -> None:
-        self.search.value = "" if self.search.value == event["value"] else event["value"]
+        query = _IN_MODULE + event["value"]
+        self.search.value = "" if self.search.value == query else query
 
     def _tick(self, event: Event) -> None:
         option, name = event["action"], event["value"]
@@ -53,11 +56,15 @@ class CoverageView:
             self._on_tick(option, tuple(names))
 
     def _filter(self) -> None:
-        words = self.search.value.lower().split()
+        query = self.search.value
+        words, module = query.lower().split(), ""
+        if query.startswith(_IN_MODULE):
+            words, module = [], f"{query.removeprefix(_IN_MODULE)}."
 
         def matches(r: OpRow) -> bool:
             text = f"{r.op} {r.module} {r.source} {r.code} {r.reason} {r.detail}".lower()
-            return self.status.value in ("", r.status) and all(word in text for word in words)
+            is_found = f"{r.module}.".startswith(module) and all(word in text for word in words)
+            return is_found and self.status.value in ("", r.status)
 
         report, ticked = self._report, self.table.ticked or None
         rows = list(filter(matches, report.ops))

@@ -48,7 +48,8 @@ def _tail(text: str, length: int) -> str:
 
 
 def style(axes: Any, title: str, x: str, y: str = "") -> None:
-    inches = axes.figure.get_figwidth() / axes.get_subplotspec().get_geometry()[1]
+    place = axes.get_subplotspec()
+    inches = axes.figure.get_figwidth() * len(place.colspan) / place.get_geometry()[1]
     title = textwrap.fill(title, int(_LETTERS_AN_INCH * inches), max_lines=4)
     axes.set_title(plain(title), loc="left", fontsize=10, fontweight="bold")
     axes.set_xlabel(plain(x), fontsize=9)
@@ -203,13 +204,11 @@ def timings_figure(timings: Timings, kind: str = "all") -> Plot:
     figure = Plot(
         figsize=(2 + 4.25 * columns, 1.0 + 2.45 * rows), layout="constrained", facecolor="white"
     )
-    for index, draw in enumerate(panels[kind], 1):
-        is_alone = index == len(panels[kind]) and index % columns  # in its row
-        draw(
-            figure.add_subplot(rows, 1, rows)
-            if is_alone
-            else figure.add_subplot(rows, columns, index)
-        )
+    grid = figure.add_gridspec(rows, columns)
+    for index, draw in enumerate(panels[kind]):
+        is_last = index + 1 == len(panels[kind])  # it fills its row
+        row, column = divmod(index, columns)
+        draw(figure.add_subplot(grid[row, column : None if is_last else column + 1]))
     figure.suptitle(plain(timings.title), fontsize=11, x=0.005, ha="left")
     handles = [Line2D([], [], **look) for look in _looks(timings).values()]  # type: ignore[arg-type]
     labels = [plain(series.label) for series in timings.series]

@@ -55,7 +55,10 @@ class ShapeEditor:
         )
         self._suggesting = row(self.count, self.headroom, self.suggest)
         controls = row(
-            row(self.add, self.copy, self.remove), self._suggesting, justify_content="space-between"
+            row(self.add, self.copy, self.remove),
+            self._suggesting,
+            justify_content="space-between",
+            flex_flow="row wrap",
         )
         self.widget = w.VBox([controls, self.ranges])
 
@@ -120,7 +123,7 @@ class ShapeEditor:
                 self._bench.module.check_shapes(self._draft.shapes())
                 self._bench.edit("shapes", self._draft.shapes())
             except ShapeError as error:
-                self.faults = {(number, error.axis): str(error)}
+                self.faults = {(number, error.axis): str(error).partition("\nUse --shape")[0]}
                 self._show()
         self._on_edit()
 

@@ -15,7 +15,7 @@ import torch
 from nbtrt.backend.preflight import Target
 from nbtrt.backend.process import Crash, Worker
 from nbtrt.core.cache import Cache, key_of
-from nbtrt.core.errors import BuildError
+from nbtrt.core.errors import BuildError, MachineError
 from nbtrt.core.settings import Settings
 from nbtrt.ir.engine_spec import EngineSpec
 from nbtrt.ir.onnx_graph import WeightFile
@@ -28,6 +28,9 @@ _LACK_OF_MEMORY = re.compile(
     re.I,
 )
 _SOURCE_PLACE = re.compile(r"\s*In \S+ at /\S+:\d+|^\w+::\w+: Error Code \d+: ")
+_UNREAD = re.compile(
+    r"Failed to (open|read|mmap) file|cannot be found, or is not a regular|MODEL_DESERIALIZE_FAILED"
+)
 _shared: contextvars.ContextVar[Worker | None] = contextvars.ContextVar("worker", default=None)
 
 
@@ -133,7 +136,7 @@ class Builder:
             torch.cuda.empty_cache()
         folder = self._worker.folder
         request = self._options(spec) | ({"level": 0} if trial else {})
-        request |= {"plan": str(folder / "plan"), "timings": str(folder / "timings")}
+        request |= {"plan": "plan", "timings": "timings"}
         timings_key = key_of("timings", self._target.stamp())
         with _disk_errors():
             if self._target.flavour == "classic" and (timings := self._cache.get(timings_key)):
@@ -158,7 +161,7 @@ class Builder:
             spec.graph.write_external(path, self._weights)
         for _ in range(2):  # only a crash that repeats can be an op's fault
             try:
-                return self._worker.ask({"onnx": str(path), **request}, self._settings.timeout)
+                return self._worker.ask({"onnx": path.name, **request}, self._settings.timeout)
             except Crash as crash:
                 message = f"the builder crashed: {crash}"
                 self._log.append(message)
@@ -175,6 +178,13 @@ class Builder:
             raise BuildError(
                 "TensorRT ran out of memory while building. Raise workspace= (--workspace), lower "
                 f"the maxima of the ranges, or free the GPU. Its words: {_tidy(' '.join(errors))}"
+            )
+        unread = [text for text in errors if _UNREAD.search(text)]
+        if answer.get("failed") == "parse" and unread:
+            raise MachineError(
+                f"TensorRT cannot read the graph that was written for it in {self._worker.folder}: "
+                f"{_tidy(unread[0])}. Point TMPDIR (on Windows, TEMP) at a folder that this user "
+                "can read and that no cleaner or scanner touches."
             )
         if answer.get("failed") == "parse":
             return BuildFailure(

@@ -19,7 +19,8 @@ from typing import IO, Any
 from nbtrt.core import interrupts
 from nbtrt.core.errors import BuildError
 
-# A new interpreter: it needs no `__main__` guard, and inherits no CUDA state.
+# A new interpreter: it needs no `__main__` guard, and inherits no CUDA state. It runs in its own
+# folder, where no file of the user's can shadow a module.
 _START = (
     "import json, sys; path, *arguments = json.loads(sys.argv[1]); sys.path[:] = path; "
     "from nbtrt.backend.worker import serve; serve(*arguments)"
@@ -39,7 +40,7 @@ class Worker:
         self._flavour, self._gpu_index = flavour, gpu_index
         self._process: subprocess.Popen[str] | None = None
         try:
-            self.folder = Path(tempfile.mkdtemp(prefix="nbtrt-"))
+            self.folder = Path(tempfile.mkdtemp(prefix="nbtrt-")).absolute()
         except OSError as error:
             raise BuildError(
                 f"No temporary folder: {error}. Point TMPDIR at a writable disk."
@@ -50,17 +51,20 @@ class Worker:
         if self._process is not None:
             return
         package_parent = str(Path(__file__).resolve().parents[2])
-        path = [*map(str, sys.path), package_parent]
+        path = [*map(os.path.abspath, sys.path), package_parent]
         arguments = json.dumps([path, self._flavour, str(self.folder), os.getpid()])
         with (self.folder / "stderr").open("w") as stderr:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, arguments],
+                [sys.executable, "-c", _START, arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 text=True,
                 env=self._environment(),
-                start_new_session=True,  # an interrupt is the kernel's to handle
+                cwd=self.folder,
+                # An interrupt is the kernel's to handle. Windows has only the second of these.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._reader = threading.Thread(

@@ -1,6 +1,8 @@
 """The process that runs NVIDIA's parser and builder, so that a crash cannot take the kernel.
 
-It answers one line of JSON for each line that it reads. Graphs and plans travel as files.
+It answers one line of JSON for each line that it reads. Graphs and plans travel as files in its
+working folder, by relative names: on Windows the parser opens only narrow paths, and the full one
+holds the user's name.
 """
 
 from __future__ import annotations
@@ -14,6 +16,8 @@ import threading
 import time
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from nbtrt.backend import flavours
 
@@ -38,12 +42,16 @@ def serve(flavour: str, folder: str, parent: int) -> None:
 
 def _exit_with(parent: int, folder: str) -> None:
     # The end of input is not enough: it goes unread in a build, and forks keep the pipe open.
-    while os.name == "nt" or os.getppid() == parent:
-        time.sleep(0.2)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        kernel = psutil.Process(parent)
+        while kernel.is_running() and kernel.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     _leave(folder)
 
 
 def _leave(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.chdir(Path(folder).anchor)  # Windows does not delete a working folder
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

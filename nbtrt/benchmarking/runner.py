@@ -24,7 +24,7 @@ from nbtrt.capture.snapshot import scratch_copy, with_own_objects
 from nbtrt.core import log_capture
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import InputError, OptionError, did_you_mean, first_line
-from nbtrt.core.formatting import format_shapes
+from nbtrt.core.formatting import format_shapes, plural
 from nbtrt.core.structure import map_tensors
 from nbtrt.ir.quantised import FORMATS
 from nbtrt.module import TRTModule, conversion_of
@@ -36,6 +36,7 @@ from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes import samples
 from nbtrt.shapes.ranges import Point, Range, corner, distance_to_opt
 from nbtrt.shapes.space import Shapes
+from nbtrt.verify.kept_samples import example_for
 
 _SWEEP_POINTS = 5
 _NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -120,12 +121,12 @@ class _Bench:
         if args is not None or kwargs:
             call = Call.of(guard.signature, args, kwargs)
             call = guard.call_with(guard.check(call.args, call.kwargs)[0])
-        elif source is None:
+        elif source is None and not self.first.samples:
             raise OptionError("A loaded module holds no example. Pass one as args= (--args $x).")
         else:
             shapes = guard.space.shapes_at(corner(guard.space.profiles[0], "opt"))
-            resized = self._resized(source.example.moved(self.device), shapes)
-            call = resized or source.example.moved(self.device)
+            example = (source.example if source else example_for(self.first)).moved(self.device)
+            call = self._resized(example, shapes) or example
         with autocasting(call):
             for converted in self.converted.values():
                 converted.guard.check(call.args, call.kwargs)
@@ -297,7 +298,7 @@ class _Bench:
         hardware = (
             self.first.target.hardware
             if self.first.target.gpu
-            else f"{torch.get_num_threads()} CPU threads"
+            else plural(torch.get_num_threads(), "CPU thread")
         )
         return Timings(
             tuple(self.series), main, tuple(sweeps), segments, layers, hardware, tuple(self.notes)

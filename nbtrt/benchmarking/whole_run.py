@@ -14,6 +14,7 @@ from nbtrt.benchmarking.stopwatch import INTERVAL_ROUNDS, MAX_ROUNDS, MIN_ROUNDS
 from nbtrt.benchmarking.timings import PREVIEW_NOTE, Measurement, Series, Timings
 from nbtrt.core import log_capture
 from nbtrt.core.errors import OptionError
+from nbtrt.core.formatting import plural
 from nbtrt.precision.census import precision_of
 from nbtrt.runtime.accelerated import Acceleration
 
@@ -64,6 +65,6 @@ def time_run(
             {}, {key: tuple(laps.total * 1e3 for laps in runs) for key, runs in rounds.items()}
         ),
         segments={key: by_part(runs) for key, runs in reversed(rounds.items())},
-        hardware=report.hardware if on_gpu else f"{torch.get_num_threads()} CPU threads",
+        hardware=report.hardware if on_gpu else plural(torch.get_num_threads(), "CPU thread"),
         notes=() if on_gpu else (PREVIEW_NOTE,),
     )

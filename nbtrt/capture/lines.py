@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import builtins
 import inspect
 import linecache
 import os
 import traceback
 from collections.abc import Iterable
 from types import TracebackType
-from typing import Any
 
 from nbtrt.capture.running import run_model
+from nbtrt.core import cells
 from nbtrt.core.user_code import TORCH, is_model_code
 from nbtrt.ir.graph import Line
 
@@ -50,10 +49,8 @@ def _best(innermost_first: Iterable[tuple[str, int]]) -> Line:
 
 
 def _display_name(path: str) -> str:
-    shell: Any = getattr(builtins, "get_ipython", lambda: None)()
-    describe = getattr(shell and shell.compile, "format_code_name", None)
-    if describe and (cell := describe(path)):
-        return " ".join(cell)
+    if (number := cells.number_of(path)) is not None:
+        return f"Cell In[{number}]"
     if "-packages" + os.sep in path:
         return path.rpartition("-packages" + os.sep)[2]
     return path.removeprefix(os.getcwd() + os.sep)

@@ -26,7 +26,7 @@ def next_step(report: Report) -> str:
     is_fixed = not (report.parts or any(":" in spec for p in report.shapes for spec in p.values()))
     if is_fixed and report.engine_count:
         return "It takes only the example's shapes. If real calls vary, give its axes ranges."
-    return "Nothing holds it back. To find the best precision and profiles, tune it on real calls."
+    return "Nothing holds it back. %trttune weighs other precisions and profiles against it."
 
 
 def _about(blockers: Sequence[OpRow], report: Report) -> str:

@@ -57,15 +57,22 @@ def replacing_files(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path
     """
     with tempfile.TemporaryDirectory(".tmp", ".nbtrt-", folder) as name:
         yield Path(name)
-        drafts = {Path(os.path.realpath(folder / p.name)): p for p in Path(name).iterdir()}
+        drafts = {Path(os.path.realpath(folder / n)): Path(name, n) for n in files_in(Path(name))}
         with interrupts.held():
             _swap_in({folder / old: None for old in outdated} | drafts)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
 def _swap_in(drafts: dict[Path, Path | None]) -> None:
     earlier = []
     with contextlib.ExitStack() as undo:
         for path, draft in drafts.items():
+            if draft and not path.parent.is_dir():
+                path.parent.mkdir()
+                undo.callback(path.parent.rmdir)
             if draft:
                 _copy_mode(path, draft)
             if path.is_file():

@@ -11,3 +11,4 @@ MAX_CALIBRATION_BATCHES = 512  # further ones are not read
 MAX_TUNING_CALLS = 10_000  # likewise
 SAMPLED_CALLS = 64  # of a recording, whose tensors are kept
 MAX_SHAPE_TENSOR = 64  # elements in a tensor from which TensorRT computes shapes
+MAX_KEPT_SAMPLES = 64  # in a saved file

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nbtrt.core.structure import TreeSpec, named_leaves
 from nbtrt.core.torch_private import named_arguments
 from nbtrt.shapes.ranges import Range
 from nbtrt.shapes.sizes import Dim, Expression, Size, evaluate, symbols_in
@@ -140,6 +141,14 @@ class Graph:
     def needed_at_end(self) -> set[str]:
         returned = {x.name for x in self.outputs if isinstance(x, Value)}
         return returned | set(self.updates.values())
+
+    def results(self, layout: TreeSpec) -> dict[str, Value]:
+        """The tensors that it returns, by their paths in a result of this layout."""
+        # Only with tensors in it is an object of the user's looked into.
+        stand_ins = [torch.empty(0) if isinstance(x, Value) else x for x in self.outputs]
+        values = {id(x): y for x, y in zip(stand_ins, self.outputs, strict=True) if x is not y}
+        leaves = named_leaves(layout.build(iter(stand_ins)))
+        return {path: values[id(x)] for path, x in leaves.items() if id(x) in values}
 
     def symbols_of(self, op: Op) -> set[str]:
         """Every symbol in the op's arguments and in the shapes that it reads or writes."""

@@ -24,6 +24,7 @@ from nbtrt.pipeline.source import ModelSource
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes.learning import learn
+from nbtrt.shapes.proposals import in_steps
 from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import ShapeSpace, resolve, with_axes_set
 
@@ -59,12 +60,11 @@ def run_conversion(
         return convert_in(space, source, settings, progress, report_only)
     except ShapeError:
         # The model may take only sizes in the steps that its calls show, as a U-Net does.
-        if not isinstance(shapes, Recording):
+        is_recording = isinstance(shapes, Recording)
+        proposed = source.for_the_example(shapes).profiles() if is_recording else shapes
+        if (stepped := in_steps(proposed)) is None:
             raise
-        stepped = space_for(source, source.for_the_example(shapes).profiles(steps=True))
-        if stepped == space:
-            raise
-    return convert_in(stepped, source, settings, progress, report_only)
+    return convert_in(space_for(source, stepped), source, settings, progress, report_only)
 
 
 def convert_in(

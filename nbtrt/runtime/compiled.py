@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -63,6 +63,19 @@ class Executable(Protocol):
     ) -> Executable: ...
 
 
+@dataclass(frozen=True, eq=False)
+class KeptSample:
+    """A call's tensors, and the original's results by their paths, kept for a later check."""
+
+    label: str
+    inputs: Sequence[torch.Tensor]
+    expected: dict[str, torch.Tensor]
+    slack: int = 1  # times the tolerance
+
+    def cut_to(self, paths: Iterable[str]) -> KeptSample:
+        return replace(self, expected={path: self.expected[path] for path in paths})
+
+
 @dataclass(eq=False)
 class CompiledModel:
     """An executable, the guard in front of it, and the record of how it was made."""
@@ -77,6 +90,7 @@ class CompiledModel:
     assignment: Assignment | None = None
     source: Any = None
     names_read: NamesRead = field(default_factory=NamesRead)  # by the code that was traced
+    samples: tuple[KeptSample, ...] = ()  # that its file had
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(args, kwargs)

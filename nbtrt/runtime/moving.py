@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from nbtrt.backend.build_context import BuildContext, build_context
+from nbtrt.backend.build_context import build_context
 from nbtrt.backend.builder import BuildFailure
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.machine import this_machine
 from nbtrt.backend.preflight import Target, choose_target, for_formats
 from nbtrt.core.errors import BuildError, ExecutionError
 from nbtrt.core.report_rows import SegmentRow
+from nbtrt.core.settings import Settings
+from nbtrt.ir.engine_spec import EngineSpec
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.runtime.compiled import CompiledModel
+
+MEASURED_EARLIER = "Accuracy was measured earlier"
 
 
 def moved_to(converted: CompiledModel, device: torch.device) -> CompiledModel:
@@ -31,16 +36,33 @@ def moved_to(converted: CompiledModel, device: torch.device) -> CompiledModel:
     return retargeted(replace(converted, settings=settings), converted.target.stamp(), target)
 
 
+@contextlib.contextmanager
+def rebuilding(settings: Settings, target: Target) -> Iterator[Callable[[EngineSpec], Engine]]:
+    """A function that builds a spec which has built before. The builder starts at its first use."""
+    with contextlib.ExitStack() as stack:
+        context = functools.cache(lambda: stack.enter_context(build_context(settings, target)))
+
+        def build(spec: EngineSpec) -> Engine:
+            made = context().make_engine(spec)
+            if isinstance(made, BuildFailure):
+                raise BuildError(
+                    f"{target.builder} cannot rebuild this module's engine for {target.hardware}: "
+                    f"{made.message}. Convert the original model on this machine."
+                )
+            return made
+
+        yield build
+
+
 def retargeted(
-    converted: CompiledModel, built_for: dict[str, Any], target: Target
+    converted: CompiledModel, built_for: dict[str, Any], target: Target, anew: bool = False
 ) -> CompiledModel:
-    """`built_for` is the stamp of the present plans."""
-    fits = target.can_use_plans_of(built_for)
+    """`built_for` is the stamp of the present plans. `anew` rebuilds even those that fit."""
+    fits = target.can_use_plans_of(built_for) and not anew
     if not fits:
         target = for_formats(target, {row.precision for row in converted.report.ops})
     rebuilt = 0
-    with contextlib.ExitStack() as stack:
-        contexts: list[BuildContext] = []
+    with rebuilding(converted.settings, target) as build:
 
         def swap(engine: Engine) -> Engine:
             nonlocal rebuilt
@@ -50,29 +72,21 @@ def retargeted(
                     if target.gpu:
                         clone.start()
                     return clone
-            if not contexts:
-                contexts.append(stack.enter_context(build_context(converted.settings, target)))
-            made = contexts[0].make_engine(engine.spec)
-            if isinstance(made, BuildFailure):
-                raise BuildError(
-                    f"{target.builder} cannot rebuild this module's engine for {target.hardware}: "
-                    f"{made.message}. Convert the original model on this machine."
-                )
             rebuilt += 1
-            return made
+            return build(engine.spec)
 
         moved = converted.clone(swap, target.device)
     report, notices = converted.report, []
-    if rebuilt:
+    if rebuilt and not anew:
         was = f"{built_for['flavour']} {built_for['version']}, {built_for['gpu'] or 'no GPU'}"
         notices.append(
             f"The plans were built for another setup ({was}), so {rebuilt} engine(s) were rebuilt "
             f"from ONNX with {target.builder} for {target.hardware}."
         )
-    elif target.flavour == "rtx":
+    elif target.flavour == "rtx" and not rebuilt:
         target = replace(target, capabilities=tuple(built_for["targets"]))
     if report.accuracy.checks and (rebuilt or report.accuracy.executor != target.executor):
-        notices.append(f"Accuracy was measured earlier, on {report.accuracy.executor}, not here.")
+        notices.append(f"{MEASURED_EARLIER}, on {report.accuracy.executor}, not here.")
     if rebuilt:
         report = replace(report, segments=tuple(_resized(report.segments, moved)))
     moved.target = target

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from nbtrt.core import limits
 from nbtrt.core.errors import ShapeError
@@ -14,8 +15,6 @@ from nbtrt.shapes.space import Place, Shapes
 from nbtrt.shapes.spec import AxisSpec, format_spec
 from nbtrt.shapes.traffic import Sizes, clusters
 
-# Fewer sizes, or a finer step, may well be chance.
-_SIZES_FOR_A_STEP, _LEAST_STEP = 4, 8
 _ONE_SHAPE: dict[Sizes, list[Sizes]] = {(): [()]}
 
 
@@ -23,6 +22,8 @@ class Proposed(dict[str, str]):
     """A profile. `optional` names the tensors that some calls left out, as an example may."""
 
     optional: frozenset[str] = frozenset()
+    # The same in steps, for a model that needs them; under its own items, in case it is edited.
+    stepped: Mapping[tuple[tuple[str, str], ...], Proposed] = {}
 
 
 def completed(calls: Sequence[Shapes]) -> list[Shapes]:
@@ -34,7 +35,7 @@ def completed(calls: Sequence[Shapes]) -> list[Shapes]:
         if len({len(call[name]) for call in having}) > 1:
             raise ShapeError(
                 f"{name} has another rank from call to call, and an engine has one. Take each kind "
-                "of call by itself, as in seen.forms[0].profiles(), or pass shapes=seen."
+                "of call by itself: seen.forms has a recording for each."
             )
         lacking = [call for call in filled if name not in call]
         if lacking:
@@ -56,7 +57,7 @@ def _sizes_for(place: Place, having: Sequence[Shapes], lacking: Sequence[Shapes]
 
 
 def propose(
-    seen: Sequence[Shapes], count: int, steps: bool | None, headroom: float, close_gaps: bool
+    seen: Sequence[Shapes], count: int, steps: bool, headroom: float, close_gaps: bool
 ) -> list[dict[str, str]]:
     """With `close_gaps`, the profile of the largest calls takes every size that no other does."""
     calls = completed(seen)
@@ -64,38 +65,48 @@ def propose(
     # Axes are tied by what all calls show, not by a coincidence within one group.
     axes = list(dict.fromkeys(filter(varies, histories.values())))
     batches = {history for (_, index), history in histories.items() if index == 0}
-    is_sure = count > 1 and steps is None
-    strides = [
-        _step(axis, is_sure) if (steps or is_sure) and axis not in batches else 1 for axis in axes
-    ]
+    strides = [1 if axis in batches else _step(axis) for axis in axes]
     groups = clusters(Counter(zip(*axes, strict=True)), count) if axes else _ONE_SHAPE
     if close_gaps and axes:
         largest = max(groups, key=lambda opt: max(map(math.prod, groups[opt])))
         groups[largest] = [sizes for group in groups.values() for sizes in group]
 
-    def entry(place: Place, opt: Sizes, group: list[Sizes]) -> AxisSpec:
+    def entry(place: Place, opt: Sizes, group: list[Sizes], steps: bool) -> AxisSpec:
         usual = overall[place[0]][place[1]]
         if histories[place] not in axes:
             return usual
         at = axes.index(histories[place])
         low, high = (end(sizes[at] for sizes in group) for end in (min, max))
-        high += math.ceil(min(high * headroom, limits.MAX_AXIS_SIZE) / strides[at]) * strides[at]
+        step = strides[at] if steps else 1
+        high += math.ceil(min(high * headroom, limits.MAX_AXIS_SIZE) / step) * step
         middle = min(max(opt[at], low), high)
-        return replace(usual, min=low, opt=middle, max=high, step=strides[at] if low < high else 1)
+        return replace(usual, min=low, opt=middle, max=high, step=step if low < high else 1)
 
     optional = frozenset(name for name in calls[0] if not all(name in call for call in seen))
-    found: list[dict[str, str]] = []
-    for opt, group in groups.items():
-        profile = Proposed(
-            (name, format_spec(tuple(entry((name, i), opt, group) for i in range(len(shape)))))
-            for name, shape in calls[0].items()
-        )
-        profile.optional = optional
-        found.append(profile)
-    return found
+
+    def profile(opt: Sizes, steps: bool) -> Proposed:
+        made = Proposed()
+        for name, shape in calls[0].items():
+            spec = (entry((name, i), opt, groups[opt], steps) for i in range(len(shape)))
+            made[name] = format_spec(tuple(spec))
+        made.optional = optional
+        if not steps and (stepped := profile(opt, True)) != made:
+            made.stepped = {tuple(made.items()): stepped}
+        return made
+
+    return [profile(opt, steps) for opt in groups]
 
 
-def _step(history: History, only_if_sure: bool) -> int:
-    step = math.gcd(*(size - history[0] for size in set(history)))
-    is_sure = len(set(history)) >= _SIZES_FOR_A_STEP and step >= _LEAST_STEP
-    return step if is_sure or not only_if_sure else 1
+def _step(history: History) -> int:
+    return math.gcd(*(size - history[0] for size in set(history)))
+
+
+def in_steps(shapes: Any) -> list[dict[str, str]] | None:
+    """For proposed profiles: the same, in the steps that their calls show. None if no different."""
+    profiles = shapes if isinstance(shapes, list | tuple) else [shapes]
+    stepped = [
+        p.stepped.get(tuple(p.items())) if isinstance(p, Proposed) else None for p in profiles
+    ]
+    return (
+        [each or own for each, own in zip(stepped, profiles, strict=True)] if any(stepped) else None
+    )

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import numbers
 import random
 import threading
+import types
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from nbtrt.core import limits
 from nbtrt.core.calls import Call, signature_of
-from nbtrt.core.errors import NbtrtError, OptionError, ShapeError
+from nbtrt.core.errors import OptionError, ShapeError
 from nbtrt.core.formatting import plural
 from nbtrt.core.spool import Spool, StoredCall
+from nbtrt.core.structure import flatten, same_value
+from nbtrt.objects.copying import faithful_copy
 from nbtrt.objects.views import is_dense
 from nbtrt.shapes.proposals import completed, propose
 from nbtrt.shapes.space import Shapes, resolve
@@ -27,6 +32,7 @@ from nbtrt.shapes.traffic import Fit, fit_of
 
 _latest: weakref.WeakKeyDictionary[nn.Module, Recording] = weakref.WeakKeyDictionary()
 _MOST_BYTES_STORED = 2**32
+_PLAIN = numbers.Number | str | bytes | None
 _ADDING = threading.Lock()
 
 
@@ -36,10 +42,11 @@ class Recording:
     # Those of one that was unpickled, which has only the shapes.
     _keep, _bytes, _spool = 0, 0, None
     _kept: tuple[tuple[int, StoredCall], ...] = ()  # each with its place among the calls
+    _kinds: Sequence[Hashable] = ()  # each call's dtypes, and its arguments that are no tensors
 
     def __init__(self, keep: int = limits.SAMPLED_CALLS) -> None:
         self.calls: list[dict[str, tuple[int, ...]]] = []
-        self._keep = keep
+        self._keep, self._kinds, self._distinct = keep, [], dict[Hashable, Hashable]()
 
     def __len__(self) -> int:
         return len(self.calls)
@@ -55,20 +62,19 @@ class Recording:
 
     def add(self, call: Call) -> None:
         with _ADDING:
-            number, tensors = len(self.calls), call.tensors.values()
+            number, tensors, kind = len(self.calls), call.tensors.values(), _kind_of(call)
             if any(x.is_nested for x in tensors):  # which has no shape
                 return
             self.calls.append(call.shapes)
+            if isinstance(self._kinds, list):
+                self._kinds.append(self._distinct.setdefault(kind, kind))
             # Reservoir sampling, with a generator of its own so that the user's is left alone.
             slot = number if number < self._keep else random.Random(number).randrange(number + 1)
-            if (
-                slot < self._keep
-                and self._bytes < _MOST_BYTES_STORED
-                and all(map(is_dense, tensors))
-            ):
+            has_room = slot < self._keep and self._bytes < _MOST_BYTES_STORED
+            if has_room and all(map(is_dense, tensors)) and not torch.jit.is_tracing():
                 self._spool = self._spool or Spool()
                 self._bytes += sum(x.nbytes for x in tensors)
-                entry = number, self._spool.store(call)
+                entry = number, self._spool.store(_as_it_is_now(call))
                 self._kept = (*self._kept[:slot], entry, *self._kept[slot + 1 :])
 
     @property
@@ -76,17 +82,17 @@ class Recording:
         """The sample, in the order of the calls."""
         return [stored for _, stored in sorted(self._kept, key=lambda entry: entry[0])]
 
-    def _where(self, wanted: Callable[[Shapes], bool]) -> Recording:
-        part = Recording(0)
-        part.calls = list(filter(wanted, self.calls))
-        part._kept = tuple(entry for entry in self._kept if wanted(entry[1].shapes))
-        return part
-
     @property
     def forms(self) -> list[Recording]:
-        """One for each set of tensors and ranks that the calls have, the most frequent first."""
-        counts = Counter(map(_form_of, self.calls)).most_common()
-        return [self._where(lambda call, f=form: _form_of(call) == f) for form, _ in counts]  # type: ignore[misc]
+        """One for each kind of call that needs a module of its own, the most frequent first."""
+        parts: dict[Hashable, Recording] = defaultdict(lambda: Recording(0))
+        kept = dict(self._kept)
+        for number, call in enumerate(self.calls):
+            kind = self._kinds[number] if len(self._kinds) == len(self.calls) else None
+            part = parts[kind, frozenset((name, len(shape)) for name, shape in call.items())]
+            part._kept += ((len(part), kept[number]),) if number in kept else ()
+            part.calls.append(call)
+        return sorted(parts.values(), key=len, reverse=True)
 
     def like(self, example: Shapes) -> Recording:
         """The calls' sizes in the example's tensors, where their ranks are the same."""
@@ -107,15 +113,15 @@ class Recording:
         self,
         count: int = 1,
         *,
-        steps: bool | None = None,
+        steps: bool = False,
         headroom: float = 0.0,
         close_gaps: bool = False,
     ) -> list[dict[str, str]]:
         """Up to `count` profiles that cover every call, with their opts near the calls.
 
-        `steps` takes only sizes in the steps that the calls show; by default several profiles do,
-        where those are plain. `headroom` is the share by which each max grows. `close_gaps` makes
-        one profile take all the sizes between the others.
+        `steps` takes only sizes in the steps that the calls show; without it, a conversion turns
+        to those if the model needs them. `headroom` is the share by which each max grows.
+        `close_gaps` makes one profile take all the sizes between the others.
         """
         if not self.calls:
             raise ShapeError(
@@ -133,8 +139,22 @@ class Recording:
         return fit_of(resolve(parse_profiles(shapes), example), completed(self.calls))
 
 
-def _form_of(call: Shapes) -> frozenset[tuple[str, int]]:
-    return frozenset((name, len(shape)) for name, shape in call.items())
+def _kind_of(call: Call) -> Hashable:
+    """What a conversion freezes. An argument at its default is as one that is left out."""
+    defaults = {name: each.default for name, each in call.signature.parameters.items()}
+    return frozenset(
+        (path, x.dtype if torch.is_tensor(x) else repr(x) if isinstance(x, _PLAIN) else type(x))
+        for path, x in call.leaves.items()
+        if not (isinstance(x, _PLAIN) and same_value(x, defaults.get(path, call)))
+    )
+
+
+def _as_it_is_now(call: Call) -> Call:
+    """An object among its arguments may change later, as an empty cache does."""
+    leaves = flatten((call.args, call.kwargs))[0]
+    objects = (x for x in leaves if not isinstance(x, _PLAIN | torch.Tensor))
+    copies = {id(x): faithful_copy(x, share_weights=True) for x in objects}
+    return call.with_leaves(copies.get(id(x), x) for x in leaves)
 
 
 @contextlib.contextmanager
@@ -144,36 +164,59 @@ def record(model: nn.Module, keep: int = limits.SAMPLED_CALLS) -> Iterator[Recor
         raise OptionError(f"record takes an nn.Module; got {type(model).__name__}.")
     if not isinstance(keep, int) or keep < 0:
         raise OptionError(f"keep must be a number of calls, 0 or more; got {keep!r}.")
-    forward, own = model.forward, vars(model).get("forward")
-    seen, signature, hooked = Recording(keep), signature_of(forward), set[int]()
+    seen, signature, hooked = Recording(keep), signature_of(model.forward), set[int]()
 
     def note(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with contextlib.suppress(NbtrtError):  # watching never fails a call
+        # Watching never fails a call, and under `vmap` a tensor has no bytes to store.
+        with contextlib.suppress(Exception):
             seen.add(Call(signature, args, kwargs))
 
-    def before_hooks(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        hooked.add(threading.get_ident())
-        note(args, kwargs)
+    def before_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if module is model:  # a copy gets the hook too
+            hooked.add(threading.get_ident())
+            note(args, kwargs)
 
-    @functools.wraps(forward)
-    def direct(*args: Any, **kwargs: Any) -> Any:
-        """Libraries often call `forward` itself, which runs no hook."""
+    def before_forward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if threading.get_ident() not in hooked:
             note(args, kwargs)
         hooked.discard(threading.get_ident())
-        return forward(*args, **kwargs)
 
-    bound = (name for name in ("__func__", "__self__") if hasattr(forward, name))
-    vars(direct).update({name: getattr(forward, name) for name in bound})
+    with (
+        model.register_forward_pre_hook(before_hooks, with_kwargs=True, prepend=True),
+        _watching_forward(model, before_forward),
+    ):
+        yield seen
+    _latest[model] = shapes_alone = Recording(0)
+    shapes_alone.calls = seen.calls
+
+
+@contextlib.contextmanager
+def _watching_forward(model: nn.Module, watch: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Libraries often call `forward` itself, which runs no hook.
+
+    It is the class's that is wrapped: a copy of the model would share a wrapper on the instance.
+    """
+    kind, watched = type(model), [model]
+    forward, own = inspect.getattr_static(kind, "forward"), vars(kind).get("forward")
+    if not isinstance(forward, types.FunctionType):
+        yield
+        return
+
+    @functools.wraps(forward)
+    def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if watched and self is watched[0]:
+            watch(args, kwargs)
+        return forward(self, *args, **kwargs)
+
+    kind.forward = wrapper
     try:
-        with model.register_forward_pre_hook(before_hooks, with_kwargs=True, prepend=True):
-            vars(model)["forward"] = direct
-            yield seen
+        yield
     finally:
-        if vars(model).get("forward") is direct:
-            del vars(model)["forward"]
-            vars(model).update({} if own is None else {"forward": own})
-    _latest[model] = seen
+        watched.clear()  # another block may have wrapped it since, and will then put it back
+        if vars(kind).get("forward") is wrapper:
+            del kind.forward
+            if own is not None:
+                kind.forward = own
 
 
 def latest_recording(model: Any) -> Recording | None:

@@ -11,6 +11,13 @@ from nbtrt.shapes.ranges import Point, Profile, corner
 from nbtrt.shapes.space import ShapeSpace
 
 
+def made_up(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """For want of an example. 1 is a valid token id, class and mask value alike."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+    return torch.ones(shape, dtype=dtype)
+
+
 def resized(call: Call, shapes: Mapping[str, Sequence[int]]) -> Call:
     """Each tensor cut or repeated by whole rows, so token ids and masks keep their meaning."""
     if all(tuple(shapes[name]) == shape for name, shape in call.shapes.items()):

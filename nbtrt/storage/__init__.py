@@ -1,4 +1,4 @@
-"""A `CompiledModel` in; a file or a folder of plans out, and back again.
+"""A `CompiledModel` in; a file out, and back again.
 
 Nothing is pickled. docs/file-format.md describes the file.
 """

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import os
 import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -15,13 +17,17 @@ from nbtrt.backend.machine import this_machine
 from nbtrt.backend.preflight import Target, choose_target
 from nbtrt.core.errors import FileError, first_line
 from nbtrt.core.files import as_path, replacing
+from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings
 from nbtrt.core.version import __version__
 from nbtrt.runtime.accelerated import Acceleration
 from nbtrt.runtime.compiled import CompiledModel
-from nbtrt.runtime.moving import retargeted
+from nbtrt.runtime.moving import MEASURED_EARLIER, retargeted
 from nbtrt.storage import accelerated, manifest
 from nbtrt.storage.container import Reader, Writer
+from nbtrt.verify.kept_samples import checked_again
+
+Place = str | os.PathLike[str] | io.BytesIO
 
 
 def _write_to(converted: CompiledModel | Acceleration, file: BinaryIO) -> None:
@@ -53,20 +59,20 @@ def to_buffer(converted: CompiledModel) -> memoryview:
 
 
 def read(
-    place: str | os.PathLike[str] | io.BytesIO, placement: Settings, module: Any
+    place: Place, placement: Settings, module: Any, anew: Mapping[str, Any] | None = None
 ) -> CompiledModel | Acceleration:
+    """With `anew`, which are changes to the builder's options, every plan is built again."""
     target = choose_target(this_machine(), placement)
-    name = "The state dict's entry" if isinstance(place, io.BytesIO) else str(as_path(place))
-    try:
-        file: BinaryIO = place if isinstance(place, io.BytesIO) else open(name, "rb")  # noqa: SIM115
-    except OSError as error:
-        raise FileError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
-    with file, torch.inference_mode(False):
-        saved, built_for = _decode(file, name, target, placement, module)
+    with torch.inference_mode(False):
+        saved, built_for = _decode(place, target, placement, module)
         groups = list(saved.sites.values()) if isinstance(saved, Acceleration) else [[saved]]
         before = {notice for group in groups for each in group for notice in each.report.notices}
         for group in groups:
-            group[:] = [retargeted(each, built_for, target) for each in group]
+            for number, each in enumerate(group):
+                each.settings = replace(each.settings, **anew or {})
+                group[number] = retargeted(each, built_for, target, anew is not None)
+                if each.samples and placement.verify:
+                    _check_again(group[number])
     reports = [each.report for group in groups for each in group]
     new = [n for n in dict.fromkeys(n for r in reports for n in r.notices) if n not in before]
     for notice in (notice for notice in new if "rebuilt" in notice):
@@ -80,11 +86,25 @@ def read(
     return saved
 
 
+def _check_again(loaded: CompiledModel) -> None:
+    """If its plans or its executor are not those that were checked."""
+    report = loaded.report
+    notices = tuple(n for n in report.notices if not n.startswith(MEASURED_EARLIER))
+    if notices != report.notices or not report.accuracy.checks:
+        loaded.report = replace(report, accuracy=checked_again(loaded), notices=notices)
+
+
+def report_in(path: str | os.PathLike[str]) -> Report:
+    """As it was saved. This needs no model, no GPU and no build."""
+    with _opened(path) as reader:
+        contents = reader.manifest.get("accelerated") or reader.manifest["module"]
+        return Report.from_dict(contents["report"])
+
+
 def _decode(
-    file: BinaryIO, name: str, target: Target, placement: Settings, module: Any
+    place: Place, target: Target, placement: Settings, module: Any
 ) -> tuple[CompiledModel | Acceleration, dict[str, Any]]:
-    try:
-        reader = Reader(file, name)
+    with _opened(place) as reader:
         built_for = {key: reader.manifest["built_for"][key] for key in target.stamp()}
         built_for["targets"] = [str(capability) for capability in built_for["targets"]]
         restore = functools.partial(
@@ -95,6 +115,18 @@ def _decode(
                 data, module, functools.partial(restore, module=None)
             ), built_for
         return restore(reader.manifest["module"], module=module), built_for
+
+
+@contextlib.contextmanager
+def _opened(place: Place) -> Iterator[Reader]:
+    name = "The state dict's entry" if isinstance(place, io.BytesIO) else str(as_path(place))
+    try:
+        file: BinaryIO = place if isinstance(place, io.BytesIO) else open(name, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise FileError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+    try:
+        with file:
+            yield Reader(file, name)
     except (FileError, MemoryError):
         raise
     except Exception as error:  # damage can surface in zip, JSON, protobuf or safetensors

@@ -23,7 +23,7 @@ from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
 from nbtrt.ir.graph import Graph, Line, Op, OpOrigin, TensorType
 from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.pipeline.callables import CallableModule
-from nbtrt.runtime.compiled import CompiledModel, Executable
+from nbtrt.runtime.compiled import CompiledModel, Executable, KeptSample
 from nbtrt.runtime.fillers import Filler
 from nbtrt.runtime.hybrid import HybridModule
 from nbtrt.runtime.input_guard import InputGuard
@@ -64,6 +64,8 @@ def describe(converted: CompiledModel, writer: Writer) -> dict[str, Any]:
         "config": describe_config(converted.attributes.get("config")),
         "report": converted.report.to_dict(),
     }
+    if converted.samples:
+        described["samples"] = [_describe_sample(each, writer) for each in converted.samples]
     if variants := body.parts.get(""):
         return described | {"specialisations": [describe(v, writer) for v in variants]}
     if (module := body.kept_python()) is None:
@@ -75,6 +77,21 @@ def describe(converted: CompiledModel, writer: Writer) -> dict[str, Any]:
         "state": {name: writer.add_tensor(tensor) for name, tensor in tensors},
     }
     return described | {"python": python}
+
+
+def _describe_sample(sample: KeptSample, writer: Writer) -> dict[str, Any]:
+    return {
+        "label": sample.label,
+        "inputs": [writer.add_tensor(x) for x in sample.inputs],
+        "expected": {path: writer.add_tensor(x) for path, x in sample.expected.items()},
+        "slack": sample.slack,
+    }
+
+
+def _restore_sample(data: dict[str, Any], reader: Reader) -> KeptSample:
+    inputs = [reader.tensor(place) for place in data["inputs"]]
+    expected = {path: reader.tensor(place) for path, place in data["expected"].items()}
+    return KeptSample(str(data["label"]), inputs, expected, int(data["slack"]))
 
 
 def _describe_op(op: Op) -> dict[str, Any]:
@@ -175,7 +192,10 @@ def restore(
     report = Report.from_dict(data["report"])
     attributes = decode(data["attributes"]) | restore_config(data.get("config"))
     names = NamesRead(*(x if x is None else frozenset(x) for x in data.get("names_read", ())))  # type: ignore[arg-type]
-    return CompiledModel(guard, body, report, target, settings, attributes, names_read=names)
+    samples = tuple(_restore_sample(each, reader) for each in data.get("samples", ()))
+    return CompiledModel(
+        guard, body, report, target, settings, attributes, names_read=names, samples=samples
+    )
 
 
 def _space(data: dict[str, Any]) -> ShapeSpace:

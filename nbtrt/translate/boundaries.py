@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from nbtrt.core.structure import TreeSpec, named_leaves
-from nbtrt.ir.graph import Graph, Value
+from nbtrt.core.structure import TreeSpec
+from nbtrt.ir.graph import Graph
 from nbtrt.shapes.ranges import Profile, Range, bounds
 
 # Ops whose result has no more rows than their largest input has elements.
@@ -35,9 +35,7 @@ def port_labels(
 ) -> dict[str, str]:
     """Names for the model's own inputs and outputs: those given, or else their paths."""
     labels = dict(zip(graph.inputs, inputs or graph.inputs, strict=True))
-    leaves = named_leaves(layout.build(iter(graph.outputs)))
-    values = {path: leaf.name for path, leaf in leaves.items() if isinstance(leaf, Value)}
-    for index, (path, name) in enumerate(values.items()):
+    for index, (path, value) in enumerate(graph.results(layout).items()):
         label = outputs[index] if index < len(outputs) else path
-        labels.setdefault(name, f"output.{label}" if label in labels.values() else label)
+        labels.setdefault(value.name, f"output.{label}" if label in labels.values() else label)
     return labels

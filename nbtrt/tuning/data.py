@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,13 +31,16 @@ def items_of(data: Any, most: int) -> Iterable[Any]:
     return itertools.islice(data, most)
 
 
-def recording_of(data: Any, signature: inspect.Signature, progress: Progress) -> Recording:
+def recording_of(
+    data: Any, signature: inspect.Signature, progress: Progress, notes: list[str]
+) -> Recording:
+    """`notes` gets what was guessed or left out."""
     seen = data
     if not isinstance(data, Recording):
         seen, items = Recording(), items_of(data, MAX_TUNING_CALLS)
         for number, item in enumerate(counted(items, "Reading call", None, progress), 1):
             try:
-                call = call_from(item, signature)
+                call = _call_from(item, signature, notes if number == 1 else [])
                 if not call.tensors:
                     raise InputError(f"It holds no tensor: {item!r:.60}.")
             except InputError as error:
@@ -45,23 +49,32 @@ def recording_of(data: Any, signature: inspect.Signature, progress: Progress) ->
                     "tuples of arguments or dicts of keywords."
                 ) from None
             seen.add(call)
+        if len(seen) == MAX_TUNING_CALLS:
+            notes.append(
+                f"Only the first {MAX_TUNING_CALLS:,} calls were read. A recording has all."
+            )
     if not seen.calls:
         raise OptionError("data is empty. If it is a generator, it may be used up already.")
     return seen
 
 
-def call_from(item: Any, signature: inspect.Signature) -> Call:
+def _call_from(item: Any, signature: inspect.Signature, notes: list[str]) -> Call:
     """A tuple is arguments, and a dict keywords. A DataLoader's list or dict may carry labels."""
     parameters = signature.parameters.values()
     kinds = [parameter.kind for parameter in parameters]
     if isinstance(item, Mapping):
         takes_any = inspect.Parameter.VAR_KEYWORD in kinds
         named = [key for key in item if key in signature.parameters]
-        if not (named or takes_any):
+        if not named and (
+            not takes_any or any(_is_required(signature, p.name) for p in parameters)
+        ):
+            notes.append(
+                f"The data's keys ({', '.join(map(str, item))}) name no argument, "
+                "so each dict is passed whole."
+            )
             return Call.of(signature, (item,))
-        keys = (
-            key for key in (named or item) if key not in _LABELS or _is_required(signature, key)
-        )
+        keys = (key for key in item if takes_any or key in named)
+        keys = (key for key in keys if key not in _LABELS or _is_required(signature, key))
         return Call.of(signature, (), {key: _tensor(item[key]) for key in keys})
     if not isinstance(item, tuple | list):
         return Call.of(signature, (_tensor(item),))
@@ -71,16 +84,22 @@ def call_from(item: Any, signature: inspect.Signature) -> Call:
     args = [
         *map(_tensor, item if inspect.Parameter.VAR_POSITIONAL in kinds else item[: len(names)])
     ]
-    is_spare = 1 < len(args) == len(item) and not _is_required(
-        signature, (names + [""] * len(args))[len(args) - 1]
-    )
-    is_label = isinstance(item, list) and is_spare and getattr(args[-1], "ndim", 0) <= 1
-    return Call.of(signature, args[:-1] if is_label else args)
+    last = names[len(args) - 1] if 0 < len(args) <= len(names) else "an argument"
+    if isinstance(item, list) and 1 < len(args) == len(item) and not _is_required(signature, last):
+        is_label = math.prod(getattr(args[-1], "shape", ())[1:]) == 1  # one number for each row
+        taken = f"a label, not for {last}" if is_label else f"{last}, not for a label"
+        notes.append(
+            f"The last entry of each item was taken for {taken}. A tuple is passed as it is."
+        )
+        args = args[:-1] if is_label else args
+    return Call.of(signature, args)
 
 
 def _is_required(signature: inspect.Signature, name: str) -> bool:
     parameter = signature.parameters.get(name)
-    return parameter is not None and parameter.default is parameter.empty
+    if parameter is None or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        return False
+    return parameter.default is parameter.empty
 
 
 def _tensor(value: Any) -> Any:

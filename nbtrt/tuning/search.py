@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from nbtrt import api
-from nbtrt.core.errors import NbtrtError, OptionError, first_line
+from nbtrt.core.errors import NbtrtError, OptionError, SizeError, first_line
 from nbtrt.core.formatting import plural
 from nbtrt.core.progress import Count, Progress
 from nbtrt.core.settings import Settings
@@ -50,7 +50,8 @@ class Search:
                 raise OptionError("The metric gives NaN for the original. It must give a number.")
         for precision in precisions:
             settings = self._mixed_as_needed(self._first_settings(precision), profiles[0])
-            for count in profiles[1:]:
+            last = self.result.trials[-1]
+            for count in () if last.is_all_spared and "fp16" in precisions else profiles[1:]:
                 self._try(settings, self.subject.shapes_for(count))
             winner = self.result.winner
             shared.forget_precisions_but(winner.precision if winner and self.has_gpu else "")
@@ -72,8 +73,7 @@ class Search:
             error = trial and trial.report and trial.report.accuracy.norm_error
             if not (trial and error and self.goal.drop(trial, self.result.baseline)):
                 break
-            is_spent = trial.report is None or trial.precision not in trial.report.precision_shares
-            if is_spent or error / 2 < _LAST_LIMIT or settings.atol is not None:
+            if trial.is_all_spared or error / 2 < _LAST_LIMIT or settings.atol is not None:
                 break
             settings = replace(settings, rtol=float(f"{error / 2:.2g}"))
             trial = self._try(settings, trial.shapes)
@@ -120,6 +120,9 @@ class Search:
             step = "it cannot be timed"
             if self.has_gpu and not self.goal.drop(trial, self.result.baseline):
                 trial = replace(trial, **self.subject.speed_of(built)._asdict())
+        except SizeError as error:
+            cure = "Put such calls in the data, or pass headroom=."
+            trial = replace(trial, reason=f"{step}: {error.problem} {cure}")
         except Exception as error:
             kind = "" if isinstance(error, NbtrtError) else f"{type(error).__name__}: "
             trial = replace(trial, reason=f"{step}: {kind}{first_line(error, 500)}")
@@ -130,7 +133,7 @@ class Search:
         with torch.no_grad():
             value = self.metric(model)
         try:
-            return float(value if not isinstance(value, str) else None)  # type: ignore[arg-type]
+            return float(value if not isinstance(value, str) else None) + 0.0  # type: ignore[arg-type]
         except (TypeError, ValueError, RuntimeError):
             raise OptionError(
                 f"The metric must return one number, higher being better; got {value!r:.60}."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -36,7 +36,7 @@ from nbtrt.pipeline.onnx_file.file import OnnxFile, read_onnx
 from nbtrt.runtime.accelerated import acceleration_of
 from nbtrt.shapes.ranges import distance_to_opt
 from nbtrt.shapes.recording import Recording
-from nbtrt.shapes.space import resolve
+from nbtrt.shapes.space import Place, resolve
 from nbtrt.shapes.spec import parse_profiles
 from nbtrt.tuning.data import items_of, recording_of
 
@@ -101,7 +101,7 @@ class ConvertedSubject:
         self.original = model = _callable(model)
         method = model.forward if isinstance(model, nn.Module) else model
         signature = model.signature if isinstance(model, OnnxFile) else signature_of(method)
-        self._seen = self._usual_form(recording_of(data, signature, progress))
+        self._seen = self._usual_form(recording_of(data, signature, progress, self.notes))
         example = self._example().moved(_device_of(model))
         self._source, self._shapes, self.settings = api.prepare(
             model, [(example.args, example.kwargs)], options, progress
@@ -109,8 +109,16 @@ class ConvertedSubject:
         source = self._source
         self.device: torch.device | None = source.device
         source.calibration = read_calibration(source.example, self._seen, sets_scales)
-        source.seen, self.flags = self._seen, ["--calibration", "$data"]
-        self._steps = False
+        # A generator cannot be read again, and only a quantised precision must have the data.
+        is_spent, source.seen = isinstance(data, Iterator), self._seen
+        self.flags = ["--calibration", "$data"] * (sets_scales or not is_spent)
+        self._full: set[Place] = set()  # axes on which the model allows no headroom
+        if isinstance(model, nn.Module) and any(part.training for part in model.modules()):
+            self.original = source.baseline(self.device).model  # a copy, in eval mode
+        if self._shapes is not None and (covered := self._seen.fit(self.shapes_for(1)).covered) < 1:
+            self.notes.append(
+                f"The shapes that were given take only {percent(covered)} of the calls."
+            )
 
     def _usual_form(self, seen: Recording) -> Recording:
         usual = seen.forms[0]
@@ -121,8 +129,9 @@ class ConvertedSubject:
             )
         if len(usual) < len(seen):
             self.notes.append(
-                f"{percent(1 - len(usual) / len(seen))} of the calls pass other tensors, which the "
-                "result does not take. For those, tune on seen.forms[1], or use accelerate."
+                f"{percent(1 - len(usual) / len(seen))} of the calls have other tensors, dtypes or "
+                "options, and the result does not take them. Tune on those by themselves (a "
+                "recording has them in .forms), or use accelerate."
             )
         return usual
 
@@ -136,18 +145,31 @@ class ConvertedSubject:
     def shapes_for(self, profiles: int) -> list[dict[str, str]]:
         if self._shapes is not None:
             return space_for(self._source, self._shapes).as_text()
-        options: dict[str, Any] = {"steps": self._steps, "headroom": self._headroom}
-        return self._seen.profiles(profiles, **options, close_gaps=True)
+        return self._seen.profiles(profiles, headroom=self._headroom, close_gaps=True)
 
     def build(self, settings: Settings, shapes: list[dict[str, str]]) -> TRTModule:
-        try:
-            return TRTModule(run_conversion(self._source, shapes, settings, self._progress))
-        except ShapeError:
-            # The model may take only sizes in steps, as a U-Net does.
-            was, self._steps = self._steps, True
-            if was or (stepped := self.shapes_for(len(shapes))) == shapes:
-                raise
-        return self.build(settings, stepped)
+        while True:
+            try:
+                fitted = self._less_headroom(shapes) if self._full else shapes
+                return TRTModule(run_conversion(self._source, fitted, settings, self._progress))
+            except ShapeError as error:
+                if self._shapes or not (self._headroom and error.axis) or error.axis in self._full:
+                    raise
+                self._full.add(error.axis)
+                self.notes.append(
+                    f"Axis {error.axis[1]} of {error.axis[0]} has no room for headroom."
+                )
+
+    def _less_headroom(self, shapes: list[dict[str, str]]) -> list[dict[str, str]]:
+        example = self._source.example.shapes
+        tight = self._seen.profiles(len(shapes), close_gaps=True)
+        wide, narrow = (resolve(parse_profiles(each), example) for each in (shapes, tight))
+        names = {wide.axes[owner][index] for owner, index in self._full}
+        profiles = (
+            {name: tight[name] if name in names else span for name, span in profile.items()}
+            for profile, tight in zip(wide.profiles, narrow.profiles, strict=False)
+        )
+        return replace(wide, profiles=tuple(profiles)).as_text()
 
     def speed_of(self, built: TRTModule) -> Speed:
         converted = conversion_of(built)
@@ -190,7 +212,8 @@ class AcceleratedSubject:
     def __init__(self, accelerator: Accelerator, progress: Progress) -> None:
         self._accelerator, self._progress = accelerator, progress
         self.original, self.settings = accelerator.subject, accelerator.settings
-        self.notes, self.flags = list[str](), accelerator.flags()
+        self.notes = ["For the line to reproduce it, its cell must make all the calls tuned on."]
+        self.flags = accelerator.flags()
 
     def shapes_for(self, profiles: int) -> list[dict[str, str]]:
         return []

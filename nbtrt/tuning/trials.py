@@ -40,13 +40,20 @@ class Trial:
         return self.report.activation_bytes if self.report else None
 
     @property
+    def is_all_spared(self) -> bool:
+        """Whether mixed precision has left nothing quantised."""
+        ranking = self.report.ranking if self.report else ()
+        return bool(ranking) and all(layer.precision != self.precision for layer in ranking)
+
+    @property
     def label(self) -> str:
         ranking = self.report.ranking if self.report else ()
         level = self.settings.optimization_level
         spared = sum(layer.precision != self.precision for layer in ranking)
+        layers = "every layer" if self.is_all_spared else plural(spared, "layer")
         words = (
             self.precision,
-            spared and f"mixed ({plural(spared, 'layer')} in fp16)",
+            spared and f"mixed ({layers} in fp16)",
             self.shapes and plural(len(self.shapes), "profile"),
             self.settings.cuda_graphs and "CUDA graphs",
             level is not None and f"level {level}",

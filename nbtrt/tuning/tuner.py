@@ -83,13 +83,13 @@ def run_tuning(
     target = choose_target(this_machine(), settings, model_device=subject.device)
     search = Search(subject, goal, metric, target.gpu is not None, deadline, progress)
     result = search.result
-    result.flags, result.defaults = subject.flags, defaults or Settings()
-    result.max_drop = goal.max_drop
+    result.defaults, result.max_drop = defaults or Settings(), goal.max_drop
     try:
         with shared_worker(target), sharing() as shared:
             search.run(precisions, profiles, shared)
     except KeyboardInterrupt:
         result.is_interrupted = True
+    result.flags = subject.flags
     result.notes += [*goal.notes(search.has_gpu), *subject.notes]
     result.notes += ["It was interrupted, so these are the trials so far."] * result.is_interrupted
     if search.untried:
@@ -97,7 +97,7 @@ def run_tuning(
             f"Time ran out before {plural(search.untried, 'more trial')}; raise seconds=."
         )
     if not (result.winner or result.is_interrupted):
-        raise TuningError(search.nearest_miss(), result.trials)
+        raise TuningError(" ".join([search.nearest_miss(), *subject.notes]), result.trials)
     return result
 
 

@@ -15,7 +15,7 @@ import torch
 from nbtrt.core.calls import dtype_name
 from nbtrt.core.report_rows import OutputError
 from nbtrt.core.structure import named_leaves, same_value
-from nbtrt.core.tolerance import Tolerance
+from nbtrt.core.tolerance import MASK_VALUE, Tolerance
 
 _HISTOGRAM_SAMPLE = 2**16
 
@@ -94,9 +94,10 @@ def compare_tensors(
             f"{largest:.2e} (rtol {rtol:g}, atol {atol:.1e})"
         )
     if tolerance.rms and not is_exact:
-        norm = max(float(b.norm()), usual * math.sqrt(len(b)), 1e-30)
-        if gap.norm() > tolerance.rms * norm + slack:
-            return error, norm_mismatch(name, float(gap.norm()) / norm, tolerance.rms)
+        unmasked = b.abs() < MASK_VALUE
+        norm = max(float(b[unmasked].norm()), usual * math.sqrt(len(b)), 1e-30)
+        if gap[unmasked].norm() > tolerance.rms * norm + slack:
+            return error, norm_mismatch(name, float(gap[unmasked].norm()) / norm, tolerance.rms)
     return error, None
 
 

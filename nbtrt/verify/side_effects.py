@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -42,6 +43,9 @@ class SideEffects:
     tensors_left: Sequence[str] = ()  # those of the attributes that now hold tensors
 
 
+_SYSTEM_RANDOM = {f.__code__ for f in vars(random.SystemRandom).values() if hasattr(f, "__code__")}
+
+
 @dataclass(eq=False)
 class _RunWatch(torch_private.ObservingMode):
     """Notes the code that runs, and the few things about it that call for a closer look."""
@@ -60,7 +64,7 @@ class _RunWatch(torch_private.ObservingMode):
         before = python_random_state()
         with profiling(self._on_call), self:
             yield
-        from_the_system = any(c.co_qualname.startswith("SystemRandom.") for c in self.code)
+        from_the_system = not self.code.isdisjoint(_SYSTEM_RANDOM)
         self.draws_in_python = from_the_system or python_random_state() != before
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> None:

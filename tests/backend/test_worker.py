@@ -7,7 +7,6 @@ import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +15,7 @@ from torch import nn
 
 import nbtrt
 from nbtrt.backend.process import Worker
+from nbtrt.core.errors import MachineError
 from tests.helpers import Sandwich, assert_same, rows
 
 X = torch.randn(2, 4)
@@ -36,7 +36,7 @@ def on_request(monkeypatch, action):
 
     def asking(self, request, timeout):
         self.start()
-        with open(request["onnx"], "rb") as file:
+        with open(self.folder / request["onnx"], "rb") as file:
             action(self._process.pid, file.read())
         return ask(self, request, timeout)
 
@@ -88,7 +88,7 @@ def test_a_routine_warning_about_memory_is_no_lack_of_it(monkeypatch):
     ask = Worker.ask
 
     def asking(self, request, timeout):
-        if "plan" in request and b"Tanh" in Path(request["onnx"]).read_bytes():
+        if "plan" in request and b"Tanh" in (self.folder / request["onnx"]).read_bytes():
             warning = "UNSUPPORTED_STATE: Device memory is insufficient to use tactic 3"
             return {"failed": "build", "log": [[False, warning], [True, "no tactic for op1/Tanh"]]}
         return ask(self, request, timeout)
@@ -149,3 +149,23 @@ def test_a_script_needs_no_main_guard_and_leaves_no_orphan(tmp_path):
         time.sleep(0.1 * is_alive())
     assert not is_alive()
     assert list(tmp_path.glob("nbtrt-*")) == []
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights"])
+def test_a_file_that_cannot_be_opened_is_the_machines_fault(leaves_nothing, monkeypatch, name):
+    ask = Worker.ask
+
+    def asking(self, request, timeout):
+        (self.folder / name).unlink()
+        return ask(self, request, timeout)
+
+    monkeypatch.setattr(Worker, "ask", asking)
+    with pytest.raises(MachineError, match="TMPDIR"):
+        nbtrt.convert(nn.Linear(64, 64), torch.ones(1, 64), cache=False)
+
+
+def test_the_parser_gets_no_path_that_could_hold_the_users_name(leaves_nothing, monkeypatch):
+    requests, ask = [], Worker.ask
+    monkeypatch.setattr(Worker, "ask", lambda s, r, t: requests.append(r) or ask(s, r, t))
+    nbtrt.convert(Sandwich(), X, cache=False)
+    assert {request["onnx"] for request in requests} == {"model.onnx"}

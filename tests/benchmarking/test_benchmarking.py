@@ -117,3 +117,11 @@ def test_percentiles_are_trtexecs():
 def test_bad_options(fast, options, message):
     with pytest.raises(nbtrt.NbtrtError, match=message):
         nbtrt.benchmark(fast, **options)
+
+
+def test_an_odd_panel_covers_no_other():
+    fast = nbtrt.convert(Sandwich(), torch.ones(2, 3, 4), shapes={"x": "1:4,1:4,4"})
+    figure = nbtrt.benchmark(fast, seconds=0.05).plot()
+    figure.draw_without_rendering()
+    boxes = [axes.get_tightbbox() for axes in figure.axes]
+    assert len(boxes) == 5 and [box.count_overlaps(boxes) for box in boxes] == [1] * 5

@@ -15,6 +15,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn, randn
 
@@ -27,7 +28,12 @@ def _register(function, cures):
     @functools.wraps(function)
     def run():
         torch.manual_seed(0)
-        with tempfile.TemporaryDirectory() as at, contextlib.chdir(at), contextlib.suppress(*cures):
+        with (
+            tempfile.TemporaryDirectory() as at,
+            pytest.MonkeyPatch.context() as patch,
+            contextlib.suppress(*cures),
+        ):
+            patch.chdir(at)
             function()
 
     FAULTS[function.__name__] = run
@@ -94,8 +100,16 @@ def convert_with_ctrl_c(model, x, when, **options):
         sys.settrace(None)
 
 
+def qualified(frame):
+    """Python 3.10 has no `co_qualname`."""
+    if hasattr(code := frame.f_code, "co_qualname"):
+        return code.co_qualname
+    owner = frame.f_locals.get("self") if code.co_varnames[:1] == ("self",) else None
+    return f"{type(owner).__name__}.{code.co_name}"
+
+
 def callers(frame):
-    return [f.f_code.co_qualname for f, _ in traceback.walk_stack(frame)]
+    return [qualified(f) for f, _ in traceback.walk_stack(frame)]
 
 
 def allow_memory(gib):

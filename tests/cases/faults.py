@@ -27,6 +27,7 @@ from tests.cases.fault import (
     fault,
     in_child,
     must_work,
+    qualified,
     run_cell,
 )
 
@@ -178,7 +179,7 @@ def interrupt_aborts_process():
     """Dead kernel: Ctrl-C as a nested fake mode is left makes torch call std::terminate."""
 
     def when(frame):
-        return frame.f_code.co_qualname == "FakeTensorMode.__exit__" and (
+        return qualified(frame) == "FakeTensorMode.__exit__" and (
             "ProxyTorchDispatchMode.__torch_dispatch__" in callers(frame)
             or "FakeTensorMode.__torch_dispatch__" in callers(frame)
         )
@@ -195,9 +196,7 @@ def interrupt_swallowed():
     """Lost interrupt: Ctrl-C in the trace is taken for a capture error, and the work goes on."""
 
     def when(frame):
-        return frame.f_code.co_qualname == "SymNode.is_int" and frame.f_back.f_code.co_name == (
-            "meta_conv"
-        )
+        return qualified(frame) == "SymNode.is_int" and frame.f_back.f_code.co_name == ("meta_conv")
 
     m = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval()
     shapes = {"input": "1:4,3,8:16,8:16"}

@@ -17,9 +17,10 @@ from tests.helpers import Function, Sandwich, assert_same
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    import modelopt.torch.quantization as mtq
-    import torchao.quantization as ao
     from torch.ao import quantization as q
+
+    mtq = pytest.importorskip("modelopt.torch.quantization")
+    ao = pytest.importorskip("torchao.quantization")
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

@@ -1,4 +1,6 @@
+import copy
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 import nbtrt
 from nbtrt.shapes.recording import Recording
-from tests.helpers import Sandwich, assert_same
+from tests.helpers import Function, Pair, Sandwich, assert_same
 from tests.traffic import requests
 
 
@@ -45,7 +47,7 @@ def test_four_profiles_halve_the_distance_and_each_earns_its_place(seed):
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(0, 300)), min_size=1, max_size=30),
     st.integers(1, 6),
-    st.sampled_from([None, True, False]),
+    st.booleans(),
     st.sampled_from([0, 0.3]),
     st.booleans(),
 )
@@ -98,3 +100,30 @@ def test_an_even_sample_is_stored_and_a_pickle_holds_the_shapes():
     numbers = [stored.load().args[0][0, 0] for stored in seen.stored]
     assert len(numbers) == 8 and numbers == sorted(numbers) and numbers[-1] > 100
     assert vars(pickle.loads(pickle.dumps(seen))) == {"calls": seen.calls}
+
+
+def test_recording_changes_nothing_for_copies_or_transforms():
+    model, x, forward = Sandwich(), torch.ones(2, 4), Sandwich.forward
+    with nbtrt.record(model) as seen:
+        twin = copy.deepcopy(model)
+        torch.testing.assert_close(torch.vmap(model)(x), model(x))
+        torch.func.grad(lambda x: model(x).sum())(x)
+    twin.last.bias.data += 1
+    torch.testing.assert_close(twin(x), model(x) + 1)
+    assert len(seen) == 3 and Sandwich.forward is forward
+
+
+def test_a_stored_call_keeps_an_object_as_it_was():
+    model, cache = Pair(lambda x, cache: vars(cache).setdefault("x", x)), SimpleNamespace()
+    with nbtrt.record(model) as seen:
+        model(torch.ones(2), cache)
+    assert seen.stored[0].load().shapes == seen.calls[0] == {"x": (2,)}
+
+
+def test_steps_are_taken_only_if_the_model_needs_them():
+    any_size, fours = Function(torch.relu), Function(lambda x: x + x[:, ::4].repeat(1, 4))
+    seen = Recording()
+    seen.calls = [{"x": (1, length)} for length in (16, 32, 48, 64, 256, 272, 512)]
+    for model, length in ((any_size, 20), (fours, 48)):
+        fast = nbtrt.convert(model, torch.ones(1, 32), shapes=seen.profiles(2))
+        assert_same(fast, model, torch.randn(1, length))

@@ -19,6 +19,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nbtrt
+from nbtrt.backend.engine import Engine
+from nbtrt.module import conversion_of
 from nbtrt.storage.container import Writer
 from tests.cases import CASES
 from tests.helpers import Function, Router, Sandwich, assert_same, python, twist
@@ -320,3 +322,29 @@ def test_an_export_that_fails_among_its_renames_is_undone(tmp_path, monkeypatch,
     with pytest.raises(nbtrt.NbtrtError, match="untouched"):
         fast.export(tmp_path)
     assert contents(tmp_path) == before
+
+
+def for_another_version(manifest, *_):
+    manifest["built_for"]["version"] = "0.1"
+
+
+def test_samples_check_rebuilt_plans(tmp_path, monkeypatch):
+    fast, path = nbtrt.convert(MODEL, X, shapes={"x": "1:8,4"}), tmp_path / "m.nbtrt"
+    fast.save(path)
+    assert conversion_of(nbtrt.load(path)).samples == ()  # the user's data goes in only if asked
+    fast.save(path, samples=2)
+    nbtrt.load(path).save(path)
+    assert nbtrt.benchmark(nbtrt.load(path), seconds=0.01).main.shapes == {"x": (2, 4)}
+    with pytest.warns(UserWarning, match="rebuilt"):
+        report = nbtrt.load(old := edited(path, for_another_version)).report
+    assert report.accuracy.passed and "measured earlier" not in repr(report)
+    assert [check.label for check in report.accuracy.checks] == [
+        "the example, from the file",
+        "other values, from the file",
+    ]
+    run = Engine.run
+    monkeypatch.setattr(Engine, "run", lambda *args: [y + 0.1 for y in run(*args)])
+    with pytest.raises(nbtrt.NbtrtError, match=r"file's sample.*differs.*verify=False"):
+        nbtrt.load(old)
+    with pytest.warns(UserWarning, match="rebuilt"):
+        assert "measured earlier" in repr(nbtrt.load(old, verify=False).report)

@@ -191,3 +191,40 @@ def test_a_recording_with_no_tensors_says_what_to_do():
         model(torch.ones(2), torch.ones(2))
     with pytest.raises(nbtrt.NbtrtError, match="Record again"):
         nbtrt.tune(model, pickle.loads(pickle.dumps(seen)))
+
+
+class Optional(Sandwich):
+    def forward(self, x, scale=None, flip=False, **rest):
+        y = super().forward(x) * (1 if scale is None else scale) + rest.get("shift", 0)
+        return -y if flip else y
+
+
+@pytest.mark.parametrize(
+    ("data", "call", "note"),
+    [
+        ([{"x": x, "flip": i < 3} for i, x in enumerate(calls())], {}, "37.5% of the calls"),
+        ([{"x": x, "shift": torch.ones(3)} for x in calls()], {"shift": torch.rand(3)}, "no GPU"),
+        ([[x, torch.ones(len(x), 1)] for x in calls()], {}, "for a label, not for scale"),
+    ],
+    ids=["a frozen option", "keywords", "a label"],
+)
+def test_the_best_takes_the_usual_call_and_says_what_it_guessed(data, call, note):
+    model = Optional()
+    result = nbtrt.tune(model, data, precisions="fp32", profiles=1)
+    assert note in repr(result)
+    assert_same(result.best, model, torch.randn(5, 4), **call)
+
+
+def test_a_model_in_training_mode_is_scored_as_in_eval_mode_and_left_alone():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), torch.randn(8, 4) + 3
+    result = nbtrt.tune(model, [x], metric=lambda f: f(x).mean(), max_drop=1e-3, precisions="fp32")
+    assert result.baseline == pytest.approx(result.winner.score, abs=1e-3)
+    assert not model[1].running_mean.any()
+
+
+def test_headroom_stops_at_the_models_limit():
+    table = torch.randn(16)
+    model, data = Function(lambda x: x + table[: x.shape[1]]), [torch.ones(2, 8), torch.ones(4, 16)]
+    result = nbtrt.tune(model, data, precisions="fp32", profiles=1, headroom=0.5)
+    assert_same(result.best, model, torch.randn(6, 16))
+    assert "no room for headroom" in repr(result)

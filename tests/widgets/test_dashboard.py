@@ -165,7 +165,7 @@ def test_coverage_leads_with_the_next_step_and_maps_the_model(shell):
     assert "This op (aten.lgamma) splits the model into 2 engines" in view.overview.value
     assert "first: 53.3% of FLOPs, in TensorRT fp32" in view.overview.value
     view.overview.receive({"action": "search", "value": "first"})
-    assert view.search.value == "first" and "<code>last</code>" not in view.table.value
+    assert "<code>first</code>" in view.table.value and "<code>last</code>" not in view.table.value
 
 
 def test_the_tuner_binds_the_best_and_any_trial_can_be_adopted(shell):

@@ -1,0 +1,5 @@
+"""`python -m nbtrt`."""
+
+from nbtrt.cli.main import main
+
+raise SystemExit(main())

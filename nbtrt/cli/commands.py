@@ -1,0 +1,189 @@
+"""What each command does. It gets the words that are no flags, and the flags' values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from nbtrt import api
+from nbtrt.benchmarking.runner import benchmark
+from nbtrt.cli.models import Model
+from nbtrt.cli.thresholds import Thresholds
+from nbtrt.core.cache import clear_cache
+from nbtrt.core.errors import FileError, OptionError, did_you_mean
+from nbtrt.core.files import as_path, replacing
+from nbtrt.core.importing import is_reference
+from nbtrt.core.report import Report
+from nbtrt.core.settings import Settings
+from nbtrt.deployment.exporting import FORMATS, export
+from nbtrt.module import TRTModule, conversion_of, with_samples
+from nbtrt.status import status
+from nbtrt.verify.kept_samples import example_for
+from nbtrt.widgets import markup
+from nbtrt.widgets.latency import timings_body
+from nbtrt.widgets.progress import showing_progress
+from nbtrt.widgets.report_html import report_html
+from nbtrt.widgets.status_html import status_bundle
+
+Options = dict[str, Any]
+
+
+@dataclass
+class Outcome:
+    """`data` is what `--json` prints in place of `text`."""
+
+    text: str
+    data: dict[str, Any]
+    failures: Sequence[str] = ()
+
+
+def inspect(words: list[str], options: Options) -> Outcome:
+    thresholds, page = Thresholds(options), _page_path(options)
+    with showing_progress() as bar:
+        report = _model(words, options).report(bar.stage)
+    _write_page(page, report)
+    return _outcome(report, [*thresholds.missed(report)])
+
+
+def convert(words: list[str], options: Options) -> Outcome:
+    thresholds, page, writing = Thresholds(options), _page_path(options), _Writing.of(options)
+    model = _model(words, options)
+    with showing_progress() as bar:
+        made = model.converted(bar.stage, writing.module, anew=True)
+    report = api.analyze(made)
+    _write_page(page, report)
+    if missed := [*thresholds.missed(report)]:
+        return _outcome(report, [*missed, f"{writing.output} was not written"])
+    # A model that keeps its Python gets it, on the server, from where it came from here.
+    keeps_python = isinstance(made, TRTModule) and conversion_of(made).body.python is not None
+    writing.write(made, model.name if keeps_python and is_reference(model.name) else None)
+    return _outcome(report, [], f"Wrote {writing.output}", output=writing.output)
+
+
+def bench(words: list[str], options: Options) -> Outcome:
+    thresholds, page = Thresholds(options), _page_path(options)
+    timing: Options = {
+        key: options.pop(key) for key in ("seconds", "compile", "axes") if key in options
+    }
+    module = options.pop("module", None)
+    with showing_progress() as bar:
+        made = _model(words, options).converted(bar.stage, module, anew=False)
+        if not isinstance(made, TRTModule):
+            raise OptionError("An accelerated object is timed on its run. Use nbtrt.benchmark.")
+        thresholds.require_a_gpu_for_speed(made.runtime)
+        converted = conversion_of(made)
+        if is_made_up := converted.source is None and not converted.samples:
+            call = example_for(converted).moved(made.device)
+            timing |= {"args": call.args, "kwargs": call.kwargs}
+        timings = benchmark(made, progress=bar.advance, **timing)
+    _write_page(page, made.report, markup.heading("Latency"), timings_body(timings))
+    notes = ["The file has no samples, so floats were random and integers 1."] * is_made_up
+    data: dict[str, Any] = {
+        "executor": made.report.executor,
+        "hardware": made.report.hardware,
+        "series": [
+            asdict(series) | {"median_ms": timings.main.median(series.name)}
+            for series in timings.series
+            if series.name in timings.main.ms
+        ],
+        "verdicts": timings.verdicts(),
+        "notes": [*timings.notes, *notes],
+        "samples": timings.samples,
+        "failures": [*thresholds.missed(made.report, timings)],
+    }
+    return Outcome("\n".join([repr(timings), *notes]), data, data["failures"])
+
+
+def info(words: list[str], options: Options) -> Outcome:
+    if words:
+        raise OptionError(f"info takes no argument; got {words[0]}.")
+    if options.get("clear_cache"):
+        clear_cache()
+    found = status(Settings(), {})
+    found.facts[:] = [fact for fact in found.facts if fact[0] != "live engines"]
+    data = dict(found.facts) | {"problem": found.problem}
+    failures = ["this machine cannot convert as it is"] * bool(found.problem)
+    return Outcome(status_bundle(found)["text/plain"], data, failures)
+
+
+@dataclass
+class _Writing:
+    """The flags about `convert`'s output. They are checked first, as a conversion may be long."""
+
+    output: str
+    format: str = "saved"
+    samples: int | None = None
+    rename: Sequence[str] = ()
+    outputs: Sequence[str] | None = None
+    module: str | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> _Writing:
+        if "output" not in options:
+            raise OptionError(
+                "Say where to write it, as in -o model.nbtrt. inspect writes nothing."
+            )
+        return cls(**{f.name: options.pop(f.name) for f in fields(cls) if f.name in options})
+
+    def __post_init__(self) -> None:
+        if self.format not in (formats := ("saved", *FORMATS)):
+            hint = did_you_mean(self.format, formats)
+            raise OptionError(f"--format is saved, plans or triton; got {self.format}.{hint}")
+        if self.format == "saved":
+            _writable(self.output)
+        if self.format == "saved" and (self.rename or self.outputs):
+            raise OptionError("--rename and --outputs are for --format plans or triton.")
+        if self.format == "plans" and self.samples:
+            raise OptionError("--samples go into a saved file, and --format plans has none.")
+        for pair in (pair for pair in self.rename if "=" not in pair):
+            raise OptionError(f"--rename takes OLD=NEW, as in x=images; got {pair}.")
+
+    def write(self, made: Any, factory: str | None) -> None:
+        if not isinstance(made, TRTModule):
+            if self.format != "saved" or self.samples:
+                raise OptionError("An accelerated object can only be saved, and has no samples.")
+            api.save(made, self.output)
+        elif self.format == "saved":
+            made.save(self.output, samples=self.samples)
+        else:
+            rename = dict(pair.split("=", 1) for pair in self.rename) or None
+            converted, module = with_samples(made, self.samples), self.module or factory
+            export(converted, self.output, self.format, rename, self.outputs, module)
+
+
+def _model(words: list[str], options: Options) -> Model:
+    if len(words) != 1:
+        got = f"; got {' '.join(words)}" * bool(words)
+        raise OptionError(f"Name one model: a file, or package.module:factory{got}.")
+    return Model(words[0], options)
+
+
+def _outcome(report: Report, failures: list[str], *lines: str, **more: Any) -> Outcome:
+    figures = ("coverage", "flop_coverage", "engine_count", "plan_bytes", "activation_bytes")
+    data = {name: getattr(report, name) for name in (*figures, "precision_shares", "next_step")}
+    data |= report.to_dict() | more | {"failures": failures}
+    return Outcome("\n\n".join([repr(report), *lines]), data, failures)
+
+
+def _page_path(options: Options) -> str | None:
+    return _writable(options.pop("html")) if "html" in options else None
+
+
+def _writable(path: str) -> str:
+    if as_path(path).is_dir() or not as_path(path).parent.is_dir():
+        raise FileError(f"Cannot write {path}. Name a file in a folder that exists.")
+    return path
+
+
+def _write_page(path: str | None, report: Report, *more: markup.Html) -> None:
+    if path is None:
+        return
+    head = f'<!doctype html><meta charset="utf-8">{markup.tag("title", report.model)}'
+    body = report_html(report, None, markup.join(more))
+    page = f'{head}<body style="max-width:1100px;margin:2em auto;padding:0 1em">{body}</body>'
+    try:
+        with replacing(as_path(path)) as file:
+            file.write(page.encode(errors="replace"))
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

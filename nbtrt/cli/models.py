@@ -1,0 +1,115 @@
+"""Opens what a command line names: an ONNX, .pt2 or saved file, or a factory."""
+
+from __future__ import annotations
+
+import zipfile
+from collections import UserDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from nbtrt import api
+from nbtrt.core import importing
+from nbtrt.core.errors import FileError, OptionError
+from nbtrt.core.files import as_path
+from nbtrt.core.progress import Progress
+from nbtrt.core.report import Report
+from nbtrt.core.settings import settings_from
+from nbtrt.module import TRTModule
+from nbtrt.runtime.accelerated import Acceleration
+from nbtrt.shapes.samples import made_up
+from nbtrt.shapes.spec import Spec
+from nbtrt.storage import archive
+
+_PLACEMENT = ("runtime", "flavour", "device", "verify")
+_BUILDING = ("workspace", "optimization_level", "target_gpus", "cuda_graphs", "timeout", "cache")
+
+
+@dataclass
+class Model:
+    """`options` are those of `convert`, as they were given."""
+
+    name: str
+    options: dict[str, Any]
+
+    @property
+    def is_saved(self) -> bool:
+        """By its contents, or by its name if it is damaged. A .pt2 file is a zip too."""
+        path = as_path(self.name)
+        if path.suffix.lower() in (".onnx", ".pt2") or not path.is_file():
+            return path.suffix.lower() == ".nbtrt"
+        return path.suffix.lower() == ".nbtrt" or zipfile.is_zipfile(path)
+
+    def report(self, progress: Progress) -> Report:
+        if not self.is_saved:
+            return api.analyze_calls(*self._source(), progress)
+        self._allow_only(())
+        return archive.report_in(self.name)
+
+    def converted(self, progress: Progress, module: str | None, anew: bool) -> Any:
+        """With `anew`, a saved file's plans are rebuilt even if they fit."""
+        if not self.is_saved:
+            return api.convert_calls(*self._source(), progress)
+        self._allow_only((*_PLACEMENT, *_BUILDING))
+        placement = settings_from(self.options)
+        changes = {key: getattr(placement, key) for key in _BUILDING if key in self.options}
+        instance = module and importing.instance_from(module, Path.cwd())
+        loaded = archive.read(self.name, placement, instance, changes if anew or changes else None)
+        return (
+            loaded.applied_to(instance) if isinstance(loaded, Acceleration) else TRTModule(loaded)
+        )
+
+    def _allow_only(self, keys: tuple[str, ...]) -> None:
+        for key in sorted(self.options.keys() - {*keys}):
+            raise OptionError(
+                f"{self.name} is converted already, so --{key.replace('_', '-')} has no effect on "
+                "it. Give that with the original model."
+            )
+
+    def _source(self) -> tuple[Any, list[tuple[Any, Any]], dict[str, Any]]:
+        options = dict(self.options)
+        settings_from({k: v for k, v in options.items() if k not in ("shapes", "calibration")})
+        if "calibration" in options:
+            if not importing.is_reference(options["calibration"]):
+                raise OptionError(
+                    "--calibration takes package.module:factory, a function that returns a "
+                    f"DataLoader or another iterable of inputs; got {options['calibration']}."
+                )
+            options["calibration"] = importing.made_by(options["calibration"], Path.cwd())
+        if as_path(self.name).is_file():
+            return self.name, [(None, None)], options
+        if not importing.is_reference(self.name):
+            raise FileError(
+                f"There is no file {self.name}. Give an ONNX, .pt2 or saved file, or "
+                "package.module:factory."
+            )
+        made = importing.made_by(self.name, Path.cwd())
+        model, *call = made if isinstance(made, tuple) and made else (made,)
+        if len(call) > 2 or not (callable(model) or isinstance(model, ExportedProgram)):
+            raise OptionError(
+                f"{self.name} must return (model, args) or (model, args, kwargs); got {made!r:.60}."
+            )
+        if len(call) == 1 and isinstance(call[0], Mapping) and not isinstance(call[0], UserDict):
+            call = [(), call[0]]
+        if not call and not isinstance(model, ExportedProgram):
+            call = [(), self._made_up_inputs()]
+        return model, [(*call, None, None)[:2]], options
+
+    def _made_up_inputs(self) -> dict[str, torch.Tensor]:
+        profile: dict[str, Spec] = next(iter(self.options.get("shapes", ())), {})
+        axes = (axis for spec in profile.values() for axis in spec if axis.name and axis.max)
+        named = {axis.name: axis.opt or axis.max for axis in axes}
+        shapes = {
+            name: [axis.opt or axis.max or named.get(axis.name) or 0 for axis in spec]
+            for name, spec in profile.items()
+        }
+        if not shapes or any(0 in shape for shape in shapes.values()):
+            raise OptionError(
+                f"{self.name} gives no example. Return (model, args) from it; or, for random "
+                "float32 inputs, give the shape of each, as in --shape x 1:8:32,3,224,224."
+            )
+        return {name: made_up(shape, torch.float32) for name, shape in shapes.items()}

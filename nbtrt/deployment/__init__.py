@@ -1,0 +1,1 @@
+"""A conversion in; a folder that C++ or an inference server can use, out."""

@@ -1,0 +1,48 @@
+"""`TRTModule.export`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from nbtrt.core.errors import FileError, OptionError, did_you_mean
+from nbtrt.core.files import as_path
+from nbtrt.core.importing import split_reference
+from nbtrt.deployment import plans, triton
+from nbtrt.deployment.ports import ports_of
+from nbtrt.deployment.pruning import pruned
+from nbtrt.runtime.compiled import CompiledModel
+
+FORMATS = ("plans", "triton")
+
+
+def export(
+    converted: CompiledModel,
+    folder: str | os.PathLike[str],
+    format: str,
+    rename: Any,
+    outputs: Any,
+    module: str | None,
+) -> Path:
+    path = as_path(folder)
+    if format not in FORMATS:
+        hint = did_you_mean(str(format), FORMATS)
+        raise OptionError(f'format must be "plans" or "triton"; got {format!r:.60}.{hint}')
+    if module is not None:
+        split_reference(module)
+    if not converted.body.engines:
+        raise FileError("This module has no engine to export. Its .report says why.")
+    if format == "triton":
+        triton.write(converted, path, ports_of(converted).chosen(rename, outputs), module)
+    elif rename is None and outputs is None:
+        plans.write(converted, path, None)
+    elif converted.body.python is None:
+        ports = ports_of(converted).chosen(rename, outputs)
+        plans.write(pruned(converted, ports, renames_engines=True), path, ports)
+    else:
+        raise OptionError(
+            "This model runs its own Python around its engines, so its inputs and outputs are not "
+            'theirs. Export it without rename= and outputs=, or with format="triton".'
+        )
+    return path

@@ -1,0 +1,103 @@
+"""Writes plain plan and ONNX files, for use from C++."""
+
+from __future__ import annotations
+
+import shlex
+import warnings
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from nbtrt.deployment.folder import publish
+from nbtrt.deployment.ports import Ports
+from nbtrt.deployment.wiring import Wiring, described
+from nbtrt.ir.engine_spec import EngineSpec
+from nbtrt.runtime.compiled import CompiledModel
+
+_CORNERS = ("min", "opt", "max")
+_SCRIPT = """\
+#!/bin/sh
+# Builds each ONNX file as nbtrt did. The exported plans stay as they are.
+cd "$(dirname "$0")" || exit
+"""
+
+
+def write(converted: CompiledModel, path: Path, ports: Ports | None) -> None:
+    body = converted.body
+    names = (
+        ["model"] if len(body.engines) == 1 else map("engine{}".format, range(len(body.engines)))
+    )
+    stems = dict(zip(names, body.engines, strict=True))
+    engines = [_describe(stem, engine.spec, converted) for stem, engine in stems.items()]
+    wiring = Wiring({engine: f"{stem}.plan" for stem, engine in stems.items()})
+    description: dict[str, Any] = {
+        "model": converted.report.model,
+        "precision": converted.report.precision,
+        "built_for": converted.target.stamp(),
+        "complete": body.is_one_engine,
+        "engines": engines,
+        "segments": converted.report.to_dict()["segments"],
+        "wiring": wiring.of(converted, ports),
+    }
+
+    def fill(draft: Path) -> None:
+        for stem, engine in stems.items():
+            engine.spec.graph.write(draft / f"{stem}.onnx")
+            (draft / f"{stem}.plan").write_bytes(engine.plan)
+        script = _SCRIPT + "".join(f"{engine['trtexec']}\n" for engine in engines)
+        (draft / "trtexec.sh").write_bytes(script.encode())
+        if wiring.constants:
+            (draft / "constants.safetensors").write_bytes(safetensors.torch.save(wiring.constants))
+
+    publish(path, description, fill)
+    if not body.is_one_engine:
+        why = (
+            "This model has engines for each of several sets of sizes"
+            if "" in body.parts
+            else "Part of this model runs in torch"
+        )
+        warnings.warn(
+            f"{why}, so no exported engine computes it alone. "
+            "model.json gives the wiring; .save() keeps the whole.",
+            stacklevel=4,
+        )
+
+
+def _describe(stem: str, spec: EngineSpec, converted: CompiledModel) -> dict[str, Any]:
+    return {
+        "plan": f"{stem}.plan",
+        "onnx": f"{stem}.onnx",
+        "inputs": [*map(described, spec.inputs)],
+        "outputs": [*map(described, spec.outputs)],
+        "profiles": [
+            {name: dict(zip(_CORNERS, corners, strict=True)) for name, corners in profile.items()}
+            for profile in spec.profiles
+        ],
+        "trtexec": _command(stem, spec, converted),
+    }
+
+
+def _command(stem: str, spec: EngineSpec, converted: CompiledModel) -> str:
+    """RTX has a tool of its own, which takes trtexec's flags and is always strongly typed."""
+    settings, target = converted.settings, converted.target
+    files = [f"--onnx={stem}.onnx", f"--saveEngine={stem}.rebuilt.plan", "--skipInference"]
+    is_rtx = target.flavour == "rtx"
+    words = ["tensorrt_rtx", *files] if is_rtx else ["trtexec", *files, "--stronglyTyped"]
+    if target.capabilities:
+        words.append("--computeCapabilities=" + ",".join(target.capabilities).replace(".", ""))
+    for number, profile in enumerate(spec.profiles):
+        words += [f"--profile={number}"] if len(spec.profiles) > 1 else []
+        for index, which in enumerate(_CORNERS):
+            names = [f"'{name}'" if ":" in name else name for name in profile]
+            shapes = ("x".join(map(str, corners[index])) for corners in profile.values())
+            words.append(
+                f"--{which}Shapes=" + ",".join(map(":".join, zip(names, shapes, strict=True)))
+            )
+    if not settings.tf32:
+        words.append("--noTF32")
+    if settings.workspace is not None:
+        words.append(f"--memPoolSize=workspace:{settings.workspace / 2**20:.10g}")
+    if settings.optimization_level is not None:
+        words.append(f"--builderOptimizationLevel={settings.optimization_level}")
+    return shlex.join(words)

@@ -1,0 +1,144 @@
+"""Cuts a conversion down to some of its outputs, and renames its engines' inputs and outputs.
+
+A plan holds both, so the engines that change are built again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
+from nbtrt.backend.engine import Engine
+from nbtrt.core.errors import AccuracyError
+from nbtrt.core.structure import flatten
+from nbtrt.deployment.ports import Ports, engine_ports
+from nbtrt.ir.engine_spec import EngineSpec
+from nbtrt.ir.graph import Op
+from nbtrt.ir.onnx_graph import reads, subgraphs
+from nbtrt.runtime.compiled import CompiledModel, KeptSample
+from nbtrt.runtime.moving import rebuilding
+from nbtrt.runtime.program import EngineStep, Program, Step
+from nbtrt.runtime.specialisations import Specialisations
+from nbtrt.verify import kept_samples
+
+Build = Callable[[EngineSpec], Engine]
+
+
+def pruned(converted: CompiledModel, ports: Ports, renames_engines: bool) -> CompiledModel:
+    """It returns a flat dict, by the outputs' paths. It must keep no Python of the model's."""
+    with rebuilding(converted.settings, converted.target) as build:
+        made = _pruned(converted, ports, renames_engines, build)
+    kept = (sample.cut_to(ports.outputs) for sample in converted.samples)
+    made = replace(made, samples=tuple(kept))
+    if not {*made.body.engines} <= {*converted.body.engines}:
+        _check(made, converted, ports)
+    return made
+
+
+def _check(made: CompiledModel, converted: CompiledModel, ports: Ports) -> None:
+    """On a GPU a new plan has other kernels than the one that was verified."""
+    expected, call = {}, kept_samples.example_for(converted)
+    with contextlib.suppress(kept_samples.NoResult):  # the example may be made up
+        expected = kept_samples.results_on(converted, call)
+    sample = KeptSample("", tuple(call.tensors.values()), expected)
+    mismatch = expected and kept_samples.compared(made, sample.cut_to(ports.outputs)).mismatch
+    if mismatch:
+        raise AccuracyError(
+            f"Built again for these names and outputs, {mismatch}. Export it without rename= and "
+            "outputs=, or convert a module that returns only what you need."
+        )
+
+
+def _pruned(converted: CompiledModel, ports: Ports, renames: bool, build: Build) -> CompiledModel:
+    program, guard = converted.body, replace(converted.guard, gives_objects=False)
+    if not isinstance(program, Program):
+        variants = [_pruned(variant, ports, renames, build) for variant in program.parts[""]]
+        return replace(converted, guard=guard, body=Specialisations(variants))
+    graph, results = program.graph, program.graph.results(program.layout)
+    kept = {path: results[path] for path in ports.outputs}
+    names = {kept[path].name: port.name for path, port in reversed(ports.outputs.items())}
+    names |= {v: port.name for v, port in zip(graph.inputs, ports.inputs.values(), strict=True)}
+    graph = replace(graph, outputs=list(kept.values()), cpu_outputs=())
+    needed, steps = graph.needed_at_end, list[Step]()
+    for step in reversed(program.steps):
+        if isinstance(step, Op) and not _is_needed(step, needed):
+            continue
+        if isinstance(step, EngineStep):
+            if needed.isdisjoint(step.results):
+                continue
+            step = _pruned_step(step, needed, names if renames else {}, build)
+        steps.insert(0, step)
+        needed.update(step.inputs)
+    layout = flatten(dict.fromkeys(kept))[1]
+    body = Program(graph, steps, layout, program.device, program.state)
+    return replace(converted, guard=guard, body=body)
+
+
+def _is_needed(op: Op, needed: set[str]) -> bool:
+    """One with no result is a check, and one that binds a size is read without being named."""
+    return bool(op.binds) or not op.results or not needed.isdisjoint(op.results)
+
+
+def _pruned_step(
+    step: EngineStep, needed: set[str], names: Mapping[str, str], build: Build
+) -> EngineStep:
+    spec = step.engine.spec
+    outputs = {v: port for v, port in zip(step.results, spec.outputs, strict=True) if v in needed}
+    renames = {p.name: names[v] for v, p in engine_ports(step) if names.get(v, p.name) != p.name}
+    if len(outputs) == len(spec.outputs) and not renames:
+        return step
+    graph = spec.graph.copy()
+    proto = graph.proto.graph
+    _keep(proto.output, {port.name for port in outputs.values()})
+    graph.set_nodes(list(proto.node))
+    read = {name for node in proto.node for name in reads(node)} | {x.name for x in proto.output}
+    _keep(proto.input, read)
+    inputs = [(feed, p) for feed, p in zip(step.feeds, spec.inputs, strict=True) if p.name in read]
+    renames = _rename(proto, renames)
+    graph.weights = {renames.get(name, name): x for name, x in graph.weights.items()}
+    ins, outs = (
+        tuple(replace(port, name=renames.get(port.name, port.name)) for port in side)
+        for side in ((port for _, port in inputs), outputs.values())
+    )
+    profiles = [{renames.get(n, n): x for n, x in p.items() if n in read} for p in spec.profiles]
+    engine = build(EngineSpec(graph, ins, outs, tuple(profiles) if any(profiles) else ()))
+    ops, wanted = list[Op](), set(outputs)
+    for op in reversed(step.ops):
+        if not wanted.isdisjoint(op.results):
+            ops.insert(0, op)
+            wanted.update(op.inputs)
+    return EngineStep(engine, tuple(feed for feed, _ in inputs), tuple(outputs), tuple(ops))
+
+
+def _keep(values: Any, names: set[str]) -> None:
+    for index in reversed(range(len(values))):
+        if values[index].name not in names:
+            del values[index]
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for inner in (inner for node in graph.node for inner in subgraphs(node)):
+        yield from _graphs(inner)
+
+
+def _rename(graph: onnx.GraphProto, wanted: Mapping[str, str]) -> dict[str, str]:
+    """A value that has one of the new names already makes way. Returns all that was renamed."""
+    graphs, renames = list(_graphs(graph)), dict(wanted)
+    values = [v for g in graphs for v in (*g.input, *g.output, *g.value_info, *g.initializer)]
+    lists = [names for g in graphs for node in g.node for names in (node.input, node.output)]
+    used = {value.name for value in values}.union(*lists)
+    for name in sorted(used & {*wanted.values()} - wanted.keys()):
+        renames[name] = name
+        while renames[name] in used or renames[name] in wanted.values():
+            renames[name] += "_"
+        used.add(renames[name])
+    for value in values:
+        value.name = renames.get(value.name, value.name)
+    for names in lists:
+        names[:] = [renames.get(name, name) for name in names]
+    return renames

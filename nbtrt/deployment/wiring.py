@@ -1,0 +1,91 @@
+"""How values pass between a model's engines and torch ops, as JSON for another language."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbtrt.backend.engine import Engine
+from nbtrt.core.calls import dtype_name
+from nbtrt.deployment.ports import Ports, ports_of
+from nbtrt.ir.codec import encode
+from nbtrt.ir.engine_spec import TensorSpec
+from nbtrt.ir.graph import Op, Value
+from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.runtime.program import Program, Step
+
+
+def described(port: TensorSpec) -> dict[str, Any]:
+    plain = {"name": port.name, "dtype": dtype_name(port.dtype), "shape": port.shape}
+    return plain | ({"shape_input": True} if port.is_size else {})
+
+
+@dataclass
+class Wiring:
+    """`constants` gathers the tensors that steps read, by their keys in the file of constants."""
+
+    plans: Mapping[Engine, str]
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def of(self, converted: CompiledModel, ports: Ports | None = None) -> dict[str, Any]:
+        body, space = converted.body, converted.guard.space
+        if variants := body.parts.get(""):
+            return {
+                "variants": [
+                    {"condition": encode(each.guard.space.condition), **self.of(each, ports)}
+                    for each in variants
+                ]
+            }
+        if not isinstance(body, Program):
+            return {"parts": {path: [*map(self.of, each)] for path, each in body.parts.items()}}
+        ports, graph, results = (
+            ports or ports_of(converted),
+            body.graph,
+            body.graph.results(body.layout),
+        )
+        read = {name for step in body.steps for name in _reads(step)} | graph.needed_at_end
+        held = {n: x for n, x in (graph.constants | body.state).items() if n in read}
+        return {
+            "inputs": [
+                described(port) | {"value": value, "axes": encode(list(space.axes[path]))}
+                for value, (path, port) in zip(graph.inputs, ports.inputs.items(), strict=True)
+            ],
+            "constants": {name: self._key_of(tensor) for name, tensor in held.items()},
+            "steps": [self._step(step) for step in body.steps],
+            "outputs": [
+                described(port) | {"value": results[path].name}
+                for path, port in ports.outputs.items()
+            ],
+            "updates": graph.updates,
+        }
+
+    def _key_of(self, tensor: torch.Tensor) -> str:
+        key, plain = str(len(self.constants)), tensor.detach().resolve_conj()
+        plain = torch.view_as_real(plain) if plain.is_complex() else plain
+        self.constants[key] = plain.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return key
+
+    def _step(self, step: Step) -> dict[str, Any]:
+        if isinstance(step, Op):
+            return {
+                "op": str(step.target),
+                "args": encode(list(step.args)),
+                "kwargs": {name: encode(value) for name, value in step.kwargs.items()},
+                "outputs": step.outputs,
+                "binds": step.binds,
+            }
+        spec = step.engine.spec
+        return {
+            "plan": self.plans[step.engine],
+            "inputs": {p.name: encode(x) for p, x in zip(spec.inputs, step.feeds, strict=True)},
+            "outputs": {p.name: x for p, x in zip(spec.outputs, step.results, strict=True)},
+        }
+
+
+def _reads(step: Step) -> tuple[str, ...]:
+    if isinstance(step, Op):
+        return step.inputs
+    return tuple(feed.name for feed in step.feeds if isinstance(feed, Value))
