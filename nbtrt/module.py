@@ -157,7 +157,7 @@ class TRTModule(nn.Module):
         `rename` maps inputs and outputs to new names, and `outputs` names those to keep. `module`
         is what the server must import, if the model runs code of yours.
         """
-        return export(conversion_of(self), folder, format, rename, outputs, module)
+        return export(with_samples(self, None), folder, format, rename, outputs, module)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # One tensor of bytes, which `torch.load` takes with weights_only=True.

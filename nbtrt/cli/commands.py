@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -19,7 +20,7 @@ from nbtrt.core.settings import Settings
 from nbtrt.deployment.exporting import FORMATS, export
 from nbtrt.module import TRTModule, conversion_of, with_samples
 from nbtrt.status import status
-from nbtrt.verify.kept_samples import example_for
+from nbtrt.verify.kept_samples import check_count, example_for
 from nbtrt.widgets import markup
 from nbtrt.widgets.latency import timings_body
 from nbtrt.widgets.progress import showing_progress
@@ -39,7 +40,7 @@ class Outcome:
 
 
 def inspect(words: list[str], options: Options) -> Outcome:
-    thresholds, page = Thresholds(options), _page_path(options)
+    thresholds, page = Thresholds(options), _page_path(words, options)
     with showing_progress() as bar:
         report = _model(words, options).report(bar.stage)
     _write_page(page, report)
@@ -47,8 +48,10 @@ def inspect(words: list[str], options: Options) -> Outcome:
 
 
 def convert(words: list[str], options: Options) -> Outcome:
-    thresholds, page, writing = Thresholds(options), _page_path(options), _Writing.of(options)
+    thresholds, page = Thresholds(options), _page_path(words, options)
+    writing = _Writing.of(options)
     model = _model(words, options)
+    _keep_apart(page, writing.output, *words * (not model.is_saved))
     with showing_progress() as bar:
         made = model.converted(bar.stage, writing.module, anew=True)
     report = api.analyze(made)
@@ -62,7 +65,7 @@ def convert(words: list[str], options: Options) -> Outcome:
 
 
 def bench(words: list[str], options: Options) -> Outcome:
-    thresholds, page = Thresholds(options), _page_path(options)
+    thresholds, page = Thresholds(options), _page_path(words, options)
     timing: Options = {
         key: options.pop(key) for key in ("seconds", "compile", "axes") if key in options
     }
@@ -130,6 +133,7 @@ class _Writing:
         if self.format not in (formats := ("saved", *FORMATS)):
             hint = did_you_mean(self.format, formats)
             raise OptionError(f"--format is saved, plans or triton; got {self.format}.{hint}")
+        check_count(self.samples)
         if self.format == "saved":
             _writable(self.output)
         if self.format == "saved" and (self.rename or self.outputs):
@@ -166,8 +170,15 @@ def _outcome(report: Report, failures: list[str], *lines: str, **more: Any) -> O
     return Outcome("\n\n".join([repr(report), *lines]), data, failures)
 
 
-def _page_path(options: Options) -> str | None:
+def _page_path(words: list[str], options: Options) -> str | None:
+    _keep_apart(options.get("html"), *words[:1])
     return _writable(options.pop("html")) if "html" in options else None
+
+
+def _keep_apart(*paths: str | None) -> None:
+    for first, second in itertools.combinations(filter(None, paths), 2):
+        if as_path(first).resolve() == as_path(second).resolve():
+            raise OptionError(f"Writing {first} would replace {second}. Choose another name.")
 
 
 def _writable(path: str) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import json
 import math
+import os
 import sys
 import traceback
 import warnings
@@ -35,10 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("nbtrt: interrupted", file=sys.stderr)
         return INTERRUPTED
-    except BrokenPipeError:  # the reader has seen enough, as `head` may
-        sys.stdout = io.StringIO()
-        return 0
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a factory may call sys.exit
         if "--traceback" in words:
             traceback.print_exc()
         code, message = _explained(error)
@@ -71,13 +69,16 @@ def _run(words: list[str]) -> int:
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: print(f"nbtrt: {message}", file=sys.stderr)
         outcome = getattr(commands, command)([word.text for word in arguments.rest], options)
-    print(_json(outcome.data) if wants_json else _for_a_shell(outcome.text), flush=True)
+    try:
+        print(_json(outcome.data) if wants_json else _for_a_shell(outcome.text), flush=True)
+    except BrokenPipeError:  # the reader has seen enough, as `head` may
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     for failure in outcome.failures:
         print(f"nbtrt: failed: {_for_a_shell(failure)}", file=sys.stderr)
     return (MACHINE if command == "info" else MISSED) if outcome.failures else 0
 
 
-def _explained(error: Exception) -> tuple[int, str]:
+def _explained(error: BaseException) -> tuple[int, str]:
     for kind, code in _CODES.items():
         if isinstance(error, kind):
             return code, _for_a_shell(str(error))

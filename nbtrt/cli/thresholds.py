@@ -10,6 +10,7 @@ from nbtrt.benchmarking.timings import Timings
 from nbtrt.cli.flags import SPEED_THRESHOLDS, THRESHOLDS
 from nbtrt.core.errors import MachineError, OptionError
 from nbtrt.core.report import Report
+from nbtrt.runtime.moving import MEASURED_EARLIER
 
 
 class Thresholds:
@@ -33,11 +34,14 @@ class Thresholds:
                 )
 
     def missed(self, report: Report, timings: Timings | None = None) -> Iterator[str]:
+        is_stale = any(notice.startswith(MEASURED_EARLIER) for notice in report.notices)
         figures = {
             "min_coverage": report.coverage,
             "min_flop_coverage": report.flop_coverage,
             "max_engines": report.engine_count,
-            "max_error": report.accuracy.max_abs if report.accuracy.passed else None,
+            "max_error": report.accuracy.max_abs
+            if report.accuracy.passed and not is_stale
+            else None,
         }
         if timings is not None:
             name = next(series.name for series in timings.series if series.is_converted)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import importlib.util
+import inspect
 import os
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nbtrt.core.errors import OptionError, did_you_mean
@@ -30,16 +33,8 @@ def split_reference(reference: object) -> tuple[str, str | None]:
 def imported(reference: str, folder: os.PathLike[str]) -> Any:
     """None if it names only a module. `folder` is searched first, as by `python -m`."""
     place, name = split_reference(reference)
-    if place.endswith(".py"):
-        folder, place = Path(folder, place).parent, Path(place).stem
-    if (root := os.path.abspath(folder)) not in sys.path:
-        sys.path.insert(0, root)
-    try:
-        module = importlib.import_module(place)
-    except ModuleNotFoundError as error:
-        if not f"{place}.".startswith(f"{error.name}."):  # it is the module's own import that fails
-            raise
-        raise OptionError(f"There is no module {place}, in {root} or installed.") from None
+    root = os.path.abspath(folder)
+    module = _from_file(Path(root, place)) if place.endswith(".py") else _from_name(place, root)
     try:
         return name and functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -47,11 +42,47 @@ def imported(reference: str, folder: os.PathLike[str]) -> Any:
         raise OptionError(f"{place} has no {name}.{hint}") from None
 
 
+def _from_name(name: str, root: str) -> ModuleType:
+    if root not in sys.path:
+        sys.path.insert(0, root)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # it is the module's own import that fails
+            raise
+        raise OptionError(f"There is no module {name}, in {root} or installed.") from None
+
+
+def _from_file(path: Path) -> ModuleType:
+    """Its neighbours can be imported, but neither they nor it shadow any other module."""
+    if not path.is_file():
+        raise OptionError(f"There is no file {path}.")
+    sys.path += [str(path.parent)] * (str(path.parent) not in sys.path)
+    name = re.sub(r"\W", "_", path.stem)
+    while name in sys.modules or importlib.util.find_spec(name):
+        found = getattr(sys.modules.get(name), "__spec__", None) or (
+            name not in sys.modules and importlib.util.find_spec(name)
+        )
+        if found and found.origin == str(path):
+            return importlib.import_module(name)
+        name += "_"
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def made_by(reference: str, folder: os.PathLike[str]) -> Any:
     """What the factory returns; or what is named, if that is a model or data already."""
     found = imported(reference, folder)
     is_factory = callable(found) and (isinstance(found, type) or not hasattr(found, "forward"))
-    return found() if is_factory else found
+    if not is_factory:
+        return found
+    try:
+        inspect.signature(found).bind()
+    except TypeError as error:
+        raise OptionError(f"{reference} must be callable with no arguments: {error}.") from None
+    return found()
 
 
 def instance_from(reference: str, folder: os.PathLike[str]) -> Any:

@@ -37,7 +37,7 @@ def write(converted: CompiledModel, path: Path, ports: Ports | None) -> None:
         "built_for": converted.target.stamp(),
         "complete": body.is_one_engine,
         "engines": engines,
-        "segments": converted.report.to_dict()["segments"],
+        **({} if ports else {"segments": converted.report.to_dict()["segments"]}),
         "wiring": wiring.of(converted, ports),
     }
 

@@ -33,9 +33,12 @@ class Ports:
             if not (isinstance(new, str) and new.isprintable() and new.strip()):
                 raise OptionError(f"The new name of {old} must be printable text; got {new!r:.60}.")
 
+        own = {port.name for port in (*self.inputs.values(), *self.outputs.values())}
+        by_path = {old: new for old, new in rename.items() if old not in own}
+
         def renamed(ports: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
             names = {
-                path: rename.get(p.name, rename.get(path, p.name)) for path, p in ports.items()
+                path: rename.get(p.name, by_path.get(path, p.name)) for path, p in ports.items()
             }
             return {path: replace(port, name=names[path]) for path, port in ports.items()}
 

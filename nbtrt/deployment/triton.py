@@ -14,11 +14,13 @@ import torch
 
 from nbtrt.core.calls import dtype_name
 from nbtrt.core.errors import FileError, OptionError
+from nbtrt.core.user_code import is_users_module
 from nbtrt.deployment.batching import obstacle_to_batching
 from nbtrt.deployment.folder import publish
 from nbtrt.deployment.ports import Ports
 from nbtrt.deployment.pruning import pruned
 from nbtrt.deployment.wiring import described
+from nbtrt.ir.codec import encode
 from nbtrt.ir.engine_spec import TensorSpec
 from nbtrt.ir.graph import Op, Value
 from nbtrt.runtime.compiled import CompiledModel
@@ -96,6 +98,7 @@ def write(converted: CompiledModel, path: Path, ports: Ports, module: str | None
 
     notes = [
         why_python and f"It is served by Triton's Python backend, which needs nbtrt: {why_python}.",
+        why_python and module and f"The server must be able to import {module.partition(':')[0]}.",
         why_unbatched and f"Requests are not batched: {why_unbatched}.",
         why_python and ("" if re.fullmatch(r"[\w.+-]+", name, re.ASCII) else _UNSAFE_NAME),
     ]
@@ -152,10 +155,16 @@ def _check_code(converted: CompiledModel, module: str | None) -> None:
     programs = [variant.body for variant in converted.body.parts.get("", [converted])]
     ops = (step for program in programs for step in program.steps if isinstance(step, Op))
     custom = (op for op in ops if op.target.namespace not in ("aten", "nbtrt", "torchvision"))
-    if module is None and (op := next(custom, None)):
+    held = json.dumps(encode([converted.guard.layouts, converted.guard.frozen]))
+    classes = (
+        f"{m}.{c}"
+        for m, c in re.findall(r'"class": \["(.+?)", "(.+?)"', held)
+        if is_users_module(m)
+    )
+    if module is None and (name := next(classes, None) or next((op.target for op in custom), None)):
         raise FileError(
-            f"This model runs {op.target} in torch, so the server must import what defines it. "
-            'Pass module="package.module".'
+            f"This model uses {name}, so the server must import what defines it. Pass "
+            'module="package.module".'
         )
 
 

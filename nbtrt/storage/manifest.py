@@ -11,6 +11,7 @@ from torch import nn
 
 from nbtrt.backend.engine import Engine
 from nbtrt.backend.preflight import Target
+from nbtrt.capture import recurrent  # noqa: F401 (these define the ops that a file may name)
 from nbtrt.capture.snapshot import snapshot
 from nbtrt.core import limits
 from nbtrt.core.errors import FileError
@@ -18,6 +19,7 @@ from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings
 from nbtrt.core.structure import ResultAndArguments
 from nbtrt.core.user_code import NamesRead
+from nbtrt.ir import attention_ops, quantised  # noqa: F401
 from nbtrt.ir.codec import decode, decode_signature, encode, encode_signature, is_plain
 from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
 from nbtrt.ir.graph import Graph, Line, Op, OpOrigin, TensorType
@@ -216,8 +218,8 @@ def _with_saved_state(module: Any, python: dict[str, Any], reader: Reader) -> nn
     if not isinstance(module, nn.Module):
         raise FileError(
             f"This module runs the Python of {python['class']} around its engines, and a file "
-            "holds no code. Pass an instance: nbtrt.load(path, module=model). Its weights do not "
-            "matter."
+            "holds no code. Pass an instance: nbtrt.load(path, module=model), or on the command "
+            "line --module package.module:factory. Its weights do not matter."
         )
     own = snapshot(module, torch.device("cpu"))
     held = dict((*own.named_parameters(), *own.named_buffers()))

@@ -82,14 +82,17 @@ def compared(converted: CompiledModel, sample: KeptSample) -> Comparison:
     return compare({name: found.get(name) for name in sample.expected}, sample.expected, tolerance)
 
 
-def chosen(converted: CompiledModel, count: object) -> tuple[KeptSample, ...]:
-    """Up to `count`, each of which passes now. With None, those that it was loaded with."""
-    if count is None:
-        return converted.samples
-    if type(count) is not int or not 0 <= count <= limits.MAX_KEPT_SAMPLES:
+def check_count(count: object) -> None:
+    if count is not None and not (type(count) is int and 0 <= count <= limits.MAX_KEPT_SAMPLES):
         raise OptionError(f"samples must be 0 to {limits.MAX_KEPT_SAMPLES}; got {count!r:.60}.")
+
+
+def chosen(converted: CompiledModel, count: int | None) -> tuple[KeptSample, ...]:
+    """Up to `count`, each of which passes now. With None, those that it was loaded with."""
+    check_count(count)
     if not count or converted.samples:
-        return converted.samples[:count]
+        is_moving, held = converted.body.has_state, converted.samples[:count]
+        return tuple(s for s in held if not (is_moving and compared(converted, s).mismatch))
     if converted.source is None:
         raise OptionError(
             "A loaded module does not hold the original, whose results samples are. Convert the "

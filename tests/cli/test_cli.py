@@ -35,6 +35,11 @@ def broken():
 
 def unfit():
     return Sandwich(), torch.ones(2, 5)
+
+def quits():
+    raise SystemExit
+
+def needy(size): ...
 """
 FOLDER = "José's $HOME 模型"
 
@@ -73,6 +78,11 @@ def test_files_under_paths_with_spaces_and_other_letters(cli, own_worker, monkey
     assert cli("inspect --json", "agaïn")["targets"] == ["8.9"]
     cli("convert --format plans --rename x=in", "agaïn", "-o", here / "pläns")
     assert onnx.load(here / "pläns/model.onnx").graph.input[0].name == "in"
+
+
+def test_a_file_is_imported_by_its_path(cli):
+    Path("zoo.py").rename("random.py")
+    assert cli("inspect random.py:split --json")["engine_count"] == 2
 
 
 def test_json_html_and_thresholds(cli):
@@ -115,6 +125,11 @@ def test_a_model_that_keeps_its_python(cli):
         ("inspect zoo:splat", 2, "Did you mean split"),
         ("inspect zoo:broken", 2, 'zoo.py:19 (`return {}["<key>"]`) raises KeyError'),
         ("inspect zoo:unfit", 2, "raises RuntimeError"),
+        ("inspect zoo:quits", 2, "raises SystemExit"),
+        ("inspect zoo:needy", 2, "with no arguments"),
+        ("inspect elsewhere/zoo.py:split", 2, "no file"),
+        ("inspect zoo.py --html zoo.py", 2, "would replace"),
+        ("convert zoo.py -o ./zoo.py", 2, "would replace"),
         ("inspect zoo:bare", 2, "gives no example"),
         ("inspect zoo:data", 2, "must return (model, args)"),
         ("inspect zoo:split --min-coverage 95", 2, "such as 0.95"),
@@ -135,6 +150,7 @@ def test_a_saved_file_takes_no_option_of_a_conversion(cli):
     nbtrt.convert(model := Sandwich(), torch.ones(2, 4)).save("m")
     error = cli("convert m -o m --precision fp16 --json", code=2)["error"]
     assert "converted already" in error["message"]
+    assert "not measured" in cli("convert m -o m --max-error 1", code=1)
     cli("convert m -o m")
     assert_same(nbtrt.load("m"), model, torch.randn(2, 4))
 

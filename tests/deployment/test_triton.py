@@ -11,7 +11,7 @@ import nbtrt
 from nbtrt.deployment import pruning
 from nbtrt.module import conversion_of
 from tests.deployment.triton_server import config_in, needs_triton, schema, serving
-from tests.helpers import Function, Router, Sandwich, twist
+from tests.helpers import Function, Router, Sandwich, python, twist
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore:It is served|Requests are")]
 X, RANGE = torch.randn(3, 4), {"x": "1:3:16,4"}
@@ -115,6 +115,9 @@ def test_an_rtx_plan_goes_to_the_python_backend_and_says_so(tmp_path):
     [
         (lambda x: x + 1e-4 * x.mean(0), "depends on the other rows"),
         (lambda x: x / x.abs().max().clamp(min=20), "depends on the other rows"),
+        (lambda x: x - 0.1 * x.mean(0) if x.shape[0] > 9 else x * 1, "depends on the other rows"),
+        (lambda x: x + (torch.arange(x.shape[0]) // 12)[:, None], "its place in the batch"),
+        (lambda x: torch.where(x.max() > 2000, x / 255, x), "depends on the other rows"),
         (lambda x: x.cumsum(0), "depends on the other rows"),
         (lambda x: x + torch.arange(x.shape[0])[:, None], "its place in the batch"),
         (lambda x: x / x.shape[0], "or on its size"),
@@ -126,6 +129,22 @@ def test_rows_that_are_not_independent_are_not_batched(tmp_path, function, why):
     config, notes = exported(Function(function), tmp_path)
     assert (config.max_batch_size, config.HasField("dynamic_batching")) == (0, False)
     assert config.input[0].dims == [-1, 4] and why in notes
+
+
+def test_integers_move_up_too_and_are_never_made_up(tmp_path):
+    fast = nbtrt.convert(Function(lambda x: x / x.max()), torch.full((3, 4), 8), shapes=RANGE)
+    fast.save(tmp_path / "saved")
+    for module, why in ((fast, "other rows"), (nbtrt.load(tmp_path / "saved"), "samples=")):
+        with pytest.warns(UserWarning, match=f"not batched.*{why}"):
+            module.export(tmp_path / "m", "triton")
+
+
+def test_the_server_knows_every_op_that_a_file_may_name():
+    listing = "print(sorted(n for n in torch._C._dispatch_get_all_op_names() if 'nbtrt::' in n))"
+    ours, all_of_them = (
+        python(f"import torch, nbtrt.{m}; {listing}") for m in ("deployment.serving", "api")
+    )
+    assert ours == all_of_them and "attention" in ours
 
 
 @pytest.mark.parametrize(("first", "most"), [("1:2:32,4", 32), ("1:2:4,4", 0)])

@@ -348,3 +348,12 @@ def test_samples_check_rebuilt_plans(tmp_path, monkeypatch):
         nbtrt.load(old)
     with pytest.warns(UserWarning, match="rebuilt"):
         assert "measured earlier" in repr(nbtrt.load(old, verify=False).report)
+
+
+def test_samples_that_the_state_has_outrun_are_dropped(tmp_path):
+    case, path = CASES["buffer_updated_and_returned"](), tmp_path / "m"
+    nbtrt.convert(case.module, case.args).save(path, samples=1)
+    loaded = nbtrt.load(path)
+    loaded(*case.args)
+    loaded.save(path)
+    assert conversion_of(loaded).samples and not conversion_of(nbtrt.load(path)).samples
