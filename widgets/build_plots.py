@@ -115,12 +115,12 @@ def curves_figure(measured: Mapping[str, Timings]) -> Plot | None:
                 if s.axis.partition(" (")[0] == sweep.axis.partition(" (")[0]
             ):
                 points = {size: m.median(name) for size, m in own.points.items() if name in m.ms}
-                look = {
-                    "color": COLOURS[number % len(COLOURS)],
-                    "marker": MARKERS[number % len(MARKERS)],
-                }
                 (lines[plain(label)],) = axes.plot(
-                    [*points], [*points.values()], markersize=4, **look
+                    [*points],
+                    [*points.values()],
+                    color=COLOURS[number % len(COLOURS)],
+                    marker=MARKERS[number % len(MARKERS)],
+                    markersize=4,
                 )
                 sizes.update(points)
         shade_profiles(axes, sweep.ranges, sorted(sizes))

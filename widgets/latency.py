@@ -68,7 +68,7 @@ class LatencyView:
         figure = curves_figure(
             {f"{n}: {history.builds[n - 1].label}": t for n, t in history.timings.items()}
         )
-        return figure and markup.image(figure._repr_png_(), "The latency of each build")
+        return markup.image(figure._repr_png_(), "The latency of each build") if figure else None
 
     def _measure(self) -> None:
         self._panel.message.value = ""
