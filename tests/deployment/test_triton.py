@@ -115,7 +115,7 @@ def test_an_rtx_plan_goes_to_the_python_backend_and_says_so(tmp_path):
     [
         (lambda x: x + 1e-4 * x.mean(0), "depends on the other rows"),
         (lambda x: x / x.abs().max().clamp(min=20), "depends on the other rows"),
-        (lambda x: x - 0.1 * x.mean(0) if x.shape[0] > 9 else x * 1, "depends on the other rows"),
+        (lambda x: x - 0.1 * x.mean(0) if x.shape[0] > 9 else x * 1, "or on its size"),
         (lambda x: x + (torch.arange(x.shape[0]) // 12)[:, None], "its place in the batch"),
         (lambda x: torch.where(x.max() > 2000, x / 255, x), "depends on the other rows"),
         (lambda x: x.cumsum(0), "depends on the other rows"),
