@@ -29,8 +29,14 @@ from nbtrt.widgets.dashboard import Dashboard
 from nbtrt.widgets.workbench import Workbench
 
 UNSUPPORTED: list[Callable[[torch.Tensor], torch.Tensor]] = [
-    *(torch.lgamma, torch.digamma, torch.erfinv, torch.i0, torch.special.i1, torch.special.i0e),
-    *(torch.special.bessel_j0, torch.special.bessel_j1, torch.special.ndtri),
+    *(torch.special.bessel_j0, torch.special.bessel_j1),
+    lambda x: torch.special.bessel_y0(x.abs() + 1),
+    lambda x: torch.special.bessel_y1(x.abs() + 1),
+    torch.special.airy_ai,
+    lambda x: torch.special.zeta(x.abs() + 2, 1),
+    lambda x: torch.special.hermite_polynomial_h(x, 2),
+    lambda x: torch.special.legendre_polynomial_p(x, 2),
+    lambda x: torch.special.laguerre_polynomial_l(x, 2),
     lambda x: x * x[..., :2, :2].det()[..., None, None],
 ]
 

@@ -69,6 +69,8 @@ def convert(
     cuda_graphs: bool = False,
     timeout: float | None = None,
     resize_example: bool = False,
+    narrow_float64: bool = False,
+    input_values: Any = (),
 ) -> TRTModule:
     """Convert a module or any other callable of tensors for calls like `module(*args, **kwargs)`.
 
@@ -177,7 +179,12 @@ def prepare(
             with log_capture.collect([]):
                 module = callables.read_program(module)
         if isinstance(module, str | os.PathLike | OnnxFile):
-            source: ModelSource = open_onnx(module, *calls[0], shapes)
+            source: ModelSource = open_onnx(module, *calls[0], shapes, settings)
+        elif settings.narrow_float64 or settings.input_values:
+            raise OptionError(
+                "narrow_float64 and input_values are for ONNX files. In a torch model, cast to "
+                "float32, or pass the size as an int."
+            )
         elif isinstance(module, ExportedProgram):
             is_bare = calls[0][0] is None and not calls[0][1] and module.example_inputs
             model = callables.module_of_program(module)

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import textwrap
 
+import onnxruntime
 import torch
 from torch import nn
 
@@ -11,6 +12,10 @@ from nbtrt.core.structure import named_leaves, tensors_in
 from nbtrt.precision.recipe import recipe_for
 from nbtrt.verify.tolerance import TF32
 
+# Where an older torch cannot trace a dynamic size through an op, a test keeps that size fixed.
+IS_OLDER_TORCH = torch.__version__ < "2.14"
+# Python 3.10's last, which computes a few things wrongly.
+IS_OLDEST_ONNX_RUNTIME = onnxruntime.__version__.startswith("1.23.")
 DEFAULTS = {name: recipe_for(name).tolerance for name in CHOICES["precision"]} | {"tf32": TF32}
 
 

@@ -51,7 +51,7 @@ class Dashboard(Panel):
     def _load(self) -> None:
         self._headline.value = report_html.headline(self.bench.report, self.bench.name)
         ticked = {option: self.bench.chosen(option) for option in ("torch_ops", "torch_modules")}
-        self.coverage.load(self.bench.report, ticked)
+        self.coverage.load(self.bench.report, None if self.bench.is_file else ticked)
         for view in (self.shapes, self.latency, self.accuracy):
             view.load()
         self.builds.load(self.bench.history)

@@ -8,7 +8,7 @@ import html
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-MARKS = {"native": "✓", "rewritten": "↻", "torch": "▲"}
+MARKS = {"native": "✓", "rewritten": "↻", "torch": "▲", "onnxruntime": "▲"}
 
 
 class Html(str):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from nbtrt.core.formatting import percent
 from nbtrt.core.report import Report
-from nbtrt.core.report_rows import OpRow
+from nbtrt.core.report_rows import OUTSIDE, OpRow
 from nbtrt.widgets import markup
 from nbtrt.widgets.markup import Html, div, join, span
 
@@ -20,16 +20,16 @@ _WIDTH_OF_A_LETTER = 0.0068
 
 @dataclass
 class _Module:
-    """A submodule, with its FLOPs by where they run: "torch", or a precision in an engine."""
+    """A submodule, with its FLOPs by where they run: a precision in an engine, or outside."""
 
     path: str
     flops: Counter[str] = field(default_factory=Counter)
-    in_torch: int = 0  # ops
+    outside: int = 0  # ops
     children: dict[str, _Module] = field(default_factory=dict)
 
     def add(self, row: OpRow) -> None:
-        self.flops["torch" if row.status == "torch" else row.precision or "fp32"] += row.flops  # type: ignore[assignment]
-        self.in_torch += row.count * (row.status == "torch")
+        self.flops[(row.precision or "fp32") if row.in_engine else row.status] += row.flops  # type: ignore[assignment]
+        self.outside += row.count * (not row.in_engine)
 
 
 def model_map(report: Report, is_live: bool = False) -> Html:
@@ -49,19 +49,19 @@ def model_map(report: Report, is_live: bool = False) -> Html:
     legend = (
         span(span(css=f"swatch in-{place}"), f"{_words(place)} {percent(flops / whole)}")
         for place, flops in root.flops.most_common()
-        if flops or place == "torch"
+        if flops or place in OUTSIDE
     )
     boxes = div(_children(root, whole, _DEPTH, is_live), css="map")
     return join(markup.heading("Modules, by FLOPs"), boxes, div(legend, css="legend dim"))
 
 
 def _words(place: str) -> str:
-    return "▲ torch" if place == "torch" else f"TensorRT {place}"
+    return f"▲ {place}" if place in OUTSIDE else f"TensorRT {place}"
 
 
 def _children(parent: _Module, whole: float, depth: int, is_live: bool) -> Html:
     def is_shown(module: _Module) -> bool:
-        return bool(module.in_torch) or module.flops.total() >= _NARROWEST * whole
+        return bool(module.outside) or module.flops.total() >= _NARROWEST * whole
 
     shown = [(name, m) for name, m in parent.children.items() if is_shown(m)][:_MOST_CHILDREN]
     if not (shown and depth):
@@ -84,15 +84,15 @@ def _box(
     places = [place for place, flops in module.flops.most_common() if flops] or [*module.flops]
     is_sliver = own < _SLIVER * whole
     tip = f"{module.path}: {percent(own / whole)} of FLOPs, in {' and '.join(map(_words, places))}"
-    tip += f"; {module.in_torch:,} op(s) in torch" * bool(module.in_torch)
+    tip += f"; {module.outside:,} op(s) outside" * bool(module.outside)
     has_room = own / whole > _WIDTH_OF_A_LETTER * min(len(name) + 1, 4)
-    label = ["▲ " * bool(module.in_torch), name * has_room]
+    label = ["▲ " * bool(module.outside), name * has_room]
     look = {
-        "css": f"module in-{'torch' if is_sliver and module.in_torch else places[0]}",
+        "css": f"module in-{'torch' if is_sliver and module.outside else places[0]}",
         "title": tip,
     }
     head = (
         markup.button("search", module.path, label, tip, **look) if is_live else span(label, **look)
     )
-    style = f"flex:{max(1000 * own / parents, 1):.1f} 1 0;min-width:{13 * bool(module.in_torch)}px"
+    style = f"flex:{max(1000 * own / parents, 1):.1f} 1 0;min-width:{13 * bool(module.outside)}px"
     return div(head, _children(module, whole, 0 if is_sliver else depth - 1, is_live), style=style)

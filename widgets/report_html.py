@@ -15,7 +15,7 @@ from nbtrt.core.report import (
     part_cells,
     precision_text,
 )
-from nbtrt.core.report_rows import STATUSES, OpRow, SegmentRow, by_op
+from nbtrt.core.report_rows import OUTSIDE, STATUSES, OpRow, SegmentRow, by_op
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html
 from nbtrt.widgets.markup import Html, code, div, heading, join, span, tag
@@ -153,7 +153,7 @@ def strip(segments: Sequence[SegmentRow]) -> Html:
         label = (
             markup.status("native", f"TensorRT engine {engines}")
             if in_engine
-            else markup.status("torch")
+            else markup.status(segment.runs_in)
         )
         detail = memory_text(segment) if in_engine else segment.first.split()[0]
         engines += in_engine
@@ -214,11 +214,11 @@ def op_table(rows: Iterable[OpRow], report: Report, ticked: Ticked = None) -> Ht
             markup.status(first.status),
             span(percent(sum(site.flops for site in sites) / work), css="number dim"),
             span(first.reason),
-            _tick("torch_ops", first.op, first.status != "torch", ticked),
+            _tick("torch_ops", first.op, first.in_engine, ticked),
             css="row",
         )
         more = div(f"and {len(sites) - _SITES:,} more; search to find one", css="site dim")
-        opened = {"open": ""} if index == 0 and first.status == "torch" and len(sites) < 3 else {}
+        opened = {"open": ""} if index == 0 and not first.in_engine and len(sites) < 3 else {}
         lines.append(
             tag(
                 "details",
@@ -265,12 +265,13 @@ def module_tree(rows: Iterable[OpRow], title: str, ticked: Ticked = None) -> Htm
 
 
 def _branch(name: str, path: str, branch: _Branch, ticked: Ticked) -> Html:
-    total, blocked = branch.counts.total(), branch.counts["torch"]
+    place = max(OUTSIDE, key=branch.counts.__getitem__)
+    total, blocked = branch.counts.total(), branch.counts[place]
     cells = [
         code(name),
         span(plural(total, "op"), css="number dim"),
         _bar(branch.counts),
-        markup.status("torch", f"{blocked:,} in torch")
+        markup.status(place, f"{blocked:,} in {place}")
         if blocked
         else markup.status("native", "all in TensorRT"),
         _tick("torch_modules", path, blocked < total, ticked),
@@ -279,7 +280,7 @@ def _branch(name: str, path: str, branch: _Branch, ticked: Ticked) -> Html:
         return div(cells, css="row")
     children = list(branch.children.items())
     if len(children) > _BRANCHES:
-        children.sort(key=lambda child: not child[1].counts["torch"])
+        children.sort(key=lambda child: not child[1].counts[place])
     more = (
         div(f"and {len(children) - _BRANCHES:,} more", css="site dim")
         if len(children) > _BRANCHES

@@ -14,6 +14,7 @@ from nbtrt.core.progress import Progress
 from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import Settings
 from nbtrt.module import TRTModule, conversion_of, rebuild
+from nbtrt.pipeline.onnx_file.source import OnnxSource
 from nbtrt.shapes.space import resolve
 from nbtrt.shapes.spec import parse_profiles
 from nbtrt.tuning.trials import Trial
@@ -40,6 +41,7 @@ class Workbench:
             self.history.add(conversion_of(module).settings, module.report)
         source = conversion_of(module).source
         self.seen = source and source.seen
+        self.is_file = isinstance(source, OnnxSource)  # which has no torch to keep ops in
         self._follow(module)
 
     def _follow(self, module: TRTModule) -> None:

@@ -31,6 +31,7 @@ _SOURCE_PLACE = re.compile(r"\s*In \S+ at /\S+:\d+|^\w+::\w+: Error Code \d+: ")
 _UNREAD = re.compile(
     r"Failed to (open|read|mmap) file|cannot be found, or is not a regular|MODEL_DESERIALIZE_FAILED"
 )
+_NO_DRIVER = re.compile(r"CUDA driver|no CUDA-capable device|libcuda", re.I)
 _shared: contextvars.ContextVar[Worker | None] = contextvars.ContextVar("worker", default=None)
 
 
@@ -172,6 +173,8 @@ class Builder:
             return BuildFailure("crash", (("", answer["crash"]),))
         self._log.extend(f"TensorRT: {text}" for _, text in answer["log"])
         errors = [text for is_error, text in answer["log"] if is_error]
+        if self._target.gpu is None:  # it looks for a driver, and builds all the same
+            errors = [text for text in errors if not _NO_DRIVER.search(text)]
         if "trouble" in answer:
             raise BuildError(f"TensorRT could not build: {answer['trouble']}. {' '.join(errors)}")
         if answer.get("failed") == "build" and any(map(is_lack_of_memory, errors)):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from nbtrt.backend import flavours
 from nbtrt.backend.cuda_graphs import CapturingExecutor
 from nbtrt.backend.execution_context import LoadedPlan
+from nbtrt.backend.fallback import OnnxKernel
 from nbtrt.backend.gpu import TensorRTExecutor
 from nbtrt.backend.preflight import Target
 from nbtrt.backend.preview import MissingKernel, PreviewExecutor
@@ -94,6 +97,25 @@ class Engine:
     def run(self, inputs: Sequence[Feed], profile: int) -> list[torch.Tensor]:
         executor = self._executor or self.start()
         return executor.run(inputs, profile if self.spec.profiles else 0)
+
+    def takes(self, inputs: Sequence[Any], profile: int) -> bool:
+        """Whether tensors of these shapes lie inside that profile."""
+        ranges = self.spec.profiles[profile] if self.spec.profiles else {}
+        for x, port in zip(inputs, self.spec.inputs, strict=True):
+            low, _, high = ranges.get(port.name, (port.shape,) * 3)
+            shape = x.reshape(-1).tolist() if port.is_size else x.shape
+            sizes = zip(low, shape, high, strict=False)
+            if len(shape) != len(low) or not all(a <= size <= b for a, size, b in sizes):
+                return False
+        return True
+
+    @functools.cached_property
+    def unbounded(self) -> OnnxKernel:
+        """Its graph in ONNX Runtime, for inputs of any size."""
+        graph = self.spec.graph.without_inner_shapes()
+        for value in (*graph.proto.graph.input, *graph.proto.graph.output):
+            value.type.tensor_type.ClearField("shape")
+        return OnnxKernel(graph)
 
     def clone(self, target: Target | None = None) -> Engine:
         """The same plan with an executor of its own."""

@@ -200,8 +200,8 @@ def _check_torch(machine: Machine) -> None:
         problem = (
             f"torch is built for CUDA {machine.torch_cuda}, but the driver stops at CUDA "
             f"{machine.driver_cuda}. Update the driver to "
-            f"{_DRIVER_FOR.get(machine.torch_cuda, 580)} or later, or take a CUDA 12 build with: "
-            "pip install torch==2.9.1"
+            f"{_DRIVER_FOR.get(machine.torch_cuda, 580)} or later, or take a CUDA 12 build of "
+            "torch from pytorch.org."
         )
     else:
         problem = (

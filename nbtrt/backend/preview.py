@@ -19,6 +19,7 @@ from nbtrt.ir.onnx_graph import LOW, OnnxGraph
 Result = TypeVar("Result")
 # A run that may take longer goes to a thread, so that the kernel can be interrupted.
 _QUICK_SECONDS = 0.2
+_WRONG_PASSES = ["Pad_Fusion"]  # in 1.23, an average pool then leaves the padding out of its count
 
 
 class MissingKernel(ExecutionError):
@@ -74,21 +75,34 @@ class Session:
         if weights:
             options.add_external_initializers(list(graph.weights), weights)
         self._weights = weights, graph.weights
+        self._outputs = [value.name for value in graph.proto.graph.output]
         model = graph.proto.SerializeToString()
         try:
             self._session = interruptibly(
-                lambda: ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+                lambda: ort.InferenceSession(
+                    model, options, ["CPUExecutionProvider"], disabled_optimizers=_WRONG_PASSES
+                )
             )
         except Exception as error:  # ONNX Runtime's exceptions share no base
             kind = MissingKernel if "NOT_IMPLEMENTED" in str(error) else ExecutionError
             raise kind(f"ONNX Runtime cannot load the graph: {first_line(error, 600)}") from None
 
     def run(self, feed: dict[str, np.ndarray], quick: bool = False) -> list[torch.Tensor]:
+        return [from_numpy(array) for array in self.run_raw(feed, quick)]
+
+    def run_raw(self, feed: dict[str, Any], quick: bool = False) -> list[Any]:
         try:
-            arrays = self._session.run(None, feed) if quick else self._run_in_thread(feed)
+            results = self._session.run(None, feed) if quick else self._run_in_thread(feed)
         except Exception as error:
-            raise ExecutionError(f"The CPU preview failed: {first_line(error, 600)}") from None
-        return [torch.from_numpy(array) for array in arrays]
+            raise ExecutionError(f"ONNX Runtime failed: {first_line(error, 600)}") from None
+        # For an input that is also an output, 1.23 returns a view that outlives its memory.
+        pairs = zip(self._outputs, results, strict=True)
+        return [feed[name].copy() if name in feed else x for name, x in pairs]
+
+    @property
+    def output_types(self) -> dict[str, str]:
+        """As in "tensor(float)"."""
+        return {value.name: value.type for value in self._session.get_outputs()}
 
     def _run_in_thread(self, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
         options = self._run_options()
@@ -97,6 +111,11 @@ class Session:
             lambda: self._session.run(None, feed, options),
             cancel=lambda: setattr(options, "terminate", True),
         )
+
+
+def from_numpy(array: Any) -> torch.Tensor:
+    # NumPy has two types for uint64, and torch knows only one.
+    return torch.from_numpy(np.asarray(array).view(array.dtype.name))
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -122,7 +141,7 @@ class PreviewExecutor:
         key = (
             profile,
             *(
-                (x.dtype, x.item() if p.is_size else x.shape)
+                (x.dtype, str(x.tolist()) if p.is_size else x.shape)
                 for x, p in zip(tensors, ports, strict=True)
             ),
         )
@@ -148,7 +167,7 @@ class PreviewExecutor:
         profiles = self._spec.profiles
         if profiles and port.name in profiles[profile]:
             low, _, high = profiles[profile][port.name]
-            sizes = (int(tensor),) if port.is_size else tuple(tensor.shape)
+            sizes = tuple(tensor.reshape(-1).tolist() if port.is_size else tensor.shape)
             if not all(a <= size <= b for a, size, b in zip(low, sizes, high, strict=True)):
                 raise ExecutionError(
                     f"An engine got {port.name} of size {sizes}, outside its profile, {low} to "

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
@@ -15,14 +17,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from nbtrt.capture import recurrent
+from nbtrt.capture.bags import gathered_and_reduced
 from nbtrt.capture.folding import fold_constants
 from nbtrt.capture.in_place import functional
 from nbtrt.capture.lines import current_line, line_of
+from nbtrt.capture.numpy_arrays import NumPyTracer, as_numpy_would, tensor_in
 from nbtrt.capture.quantisers import restate_quantisers
 from nbtrt.capture.reading import LINE_KEY, Trace, read_graph, read_sites
 from nbtrt.capture.running import reference_mode, run_model
+from nbtrt.capture.running_statistics import with_explicit_update
 from nbtrt.capture.sandbox import ArgumentWatch, sandbox
-from nbtrt.capture.shape_rules import area_resize_by_planes, general_shape_rules
+from nbtrt.capture.shape_rules import area_resize_by_planes, general_linspace, general_shape_rules
+from nbtrt.capture.size_tensors import SizeTensors
 from nbtrt.capture.snapshot import scratch_copy, with_own_objects
 from nbtrt.core import interrupts, torch_private
 from nbtrt.core.calls import Call
@@ -44,6 +50,7 @@ class _TagLines(TorchFunctionMode):
 
     lines: list[Line] = field(default_factory=list)
     is_in_op: bool = False  # as against in the model's own Python
+    sizes: SizeTensors = field(default_factory=SizeTensors)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -54,17 +61,30 @@ class _TagLines(TorchFunctionMode):
         was_in_op, self.is_in_op = self.is_in_op, not _fixes_a_count(name)
         try:
             with torch_private.tagging_new_nodes({LINE_KEY: len(self.lines) - 1}):
-                resized = area_resize_by_planes(args, kwargs) if func is F.interpolate else None
-                return (
-                    recurrent.substitute(func, args, kwargs or {}) if resized is None else resized
-                )
+                is_numpy = torch_private.is_numpy_in_torch(sys._getframe(1))
+                run = as_numpy_would if is_numpy else _traced_call
+                return self.sizes.call(func, args, kwargs or {}, run)
         finally:
             self.is_in_op = was_in_op
 
 
+def _traced_call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if function in (torch.tensor, torch.as_tensor) and args and tensor_in(args[0]) is not args[0]:
+        made = torch.as_tensor(tensor_in(args[0]), *args[1:], **kwargs)
+        return made.clone() if function is torch.tensor else made
+    if function is torch.linspace and (spaced := general_linspace(*args, **kwargs)) is not None:
+        return spaced
+    for restate in (with_explicit_update, gathered_and_reduced):
+        if (result := restate(function, args, kwargs)) is not None:
+            return result
+    resized = area_resize_by_planes(args, kwargs) if function is F.interpolate else None
+    return recurrent.substitute(function, args, kwargs) if resized is None else resized
+
+
 def _fixes_a_count(name: str) -> bool:
-    """The Python goes on with a list of pieces, so a guard on their number is a branch."""
-    return name in ("split", "chunk", "unbind", "tensor_split")
+    """The Python goes on with a plain number, or so many pieces, so a guard on it is a branch."""
+    counting = ("split", "chunk", "unbind", "tensor_split")
+    return name in (*counting, "__bool__", "__int__", "__index__")
 
 
 class _Flat(nn.Module):
@@ -111,7 +131,9 @@ def _run_traced(
         result = run_model(model, traced)
     with torch_private.real_tensors():
         trace.sizes_kept = [c.path for c in state.changes() if _holds_a_size(c.value)]
-        changes, left = arguments.changes(), arguments.with_changed(result)
+        # torch notes things on its fake tensors, such as how many of their elements are not zero.
+        changes = [c for c in arguments.changes() if not torch.is_tensor(c.visit.holder.owner)]
+        left = arguments.with_changed(result)
         arguments.restore_outside()
     if changes:
         opened = [_owner_among(given, change) for change in changes]
@@ -169,6 +191,23 @@ def capture(
     recorded in `Graph.conditions`.
     """
     torch_private.check_torch()
+    numpy = NumPyTracer()
+    try:
+        return _capture(module, call, space, keep, numpy.active)
+    except CaptureError:
+        if not numpy.is_used:
+            raise
+    # With the sizes fixed, there may yet be a trace for each.
+    return _capture(module, call, space, keep, contextlib.nullcontext)
+
+
+def _capture(
+    module: nn.Module,
+    call: Call,
+    space: ShapeSpace,
+    keep: Callable[[OpOrigin], bool],
+    around: Callable[[], contextlib.AbstractContextManager[None]],
+) -> tuple[Graph, TreeSpec]:
     trace = Trace()
     dynamic = tuple(
         {
@@ -191,12 +230,18 @@ def capture(
             torch_private.data_sizes_from_zero(),
             torch_private.before_each_node(interrupts.checkpoint),
         ):
-            program = torch.export.export(
-                flat,
-                tensors,
-                dynamic_shapes={"tensors": dynamic} if any(dynamic) else None,
-                strict=False,
-            )
+            with around():
+                program = torch.export.export(
+                    flat,
+                    tensors,
+                    dynamic_shapes={"tensors": dynamic} if any(dynamic) else None,
+                    strict=False,
+                )
+            held = (x for x in program.constants.values() if isinstance(x, torch.Tensor))
+            if not all(map(torch_private.is_real, held)):  # an older torch may crash on it
+                raise CaptureError(
+                    "forward uses a tensor that the trace cannot follow, as .data is"
+                )
             sites = read_sites(program, trace)
             graph = read_graph(functional(program), sites, trace, space)
     except (CaptureError, MemoryError, torch.OutOfMemoryError):

@@ -67,3 +67,22 @@ def area_resize_by_planes(args: Any, kwargs: dict[str, Any]) -> torch.Tensor | N
         if kwargs.get(name) is not None
     }
     return F.interpolate(args[0].unsqueeze(-2), **kwargs | lifted).squeeze(-2)
+
+
+def general_linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor | None:
+    """torch's own fixes the number of steps. None if that is no loss, or cannot be helped."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    if not (isinstance(steps, torch.SymInt) and dtype.is_floating_point) or "out" in options:
+        return None
+    wide: Any = {
+        "dtype": torch.promote_types(dtype, torch.float32),
+        "device": options.get("device"),
+    }
+    first, last, gaps = (
+        x.to(**wide) if torch.is_tensor(x) else torch.full((), x, **wide)
+        for x in (start, end, steps - 1)
+    )
+    place, step = torch.arange(steps, **wide), (last - first) / gaps.clamp(min=1)
+    # As in torch, the second half counts back from the end, so that both ends are exact.
+    is_early = (2 * place < gaps) | (gaps == 0)
+    return torch.where(is_early, first + place * step, last - (gaps - place) * step).to(dtype)

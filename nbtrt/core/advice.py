@@ -15,7 +15,7 @@ _NAMED = 3
 
 
 def next_step(report: Report) -> str:
-    blockers = [row for row in report.ops if row.status == "torch" and row.reason != TOO_SMALL]
+    blockers = [row for row in report.ops if not row.in_engine and row.reason != TOO_SMALL]
     if report.misses:
         missed = plural(sum(miss.count for miss in report.misses), "call")
         return f"{missed} missed the engines. Widen the ranges to take them."
@@ -39,9 +39,9 @@ def _about(blockers: Sequence[OpRow], report: Report) -> str:
     effect = (
         f"split{s} the model into {report.engine_count} engines"
         if report.engine_count > 1 and not report.parts
-        else f"keep{s} {percent(1 - report.flop_coverage)} of the FLOPs in torch"
+        else f"keep{s} {percent(1 - report.flop_coverage)} of the FLOPs out of TensorRT"
     )
     first = groups[0][0]
     where = f" at {first.source}" if first.source else f" in {first.module}" * bool(first.module)
-    start = f"Start with {first.op}{where}" if count > 1 else f"It runs{where or ' in torch'}"
+    start = f"Start with {first.op}{where}" if count > 1 else f"It runs{where or ' outside'}"
     return f"{subject} {effect}. {start}: {first.reason}. {first.cure}".strip()

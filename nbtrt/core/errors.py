@@ -39,6 +39,10 @@ class SizeError(InputError):
     """A call has the right form, but sizes outside the ranges."""
 
 
+class LengthError(InputError):
+    """A list among a call's arguments has more or fewer items than the example's."""
+
+
 class CaptureError(NbtrtError):
     """No single graph stands for the module."""
 

@@ -42,6 +42,8 @@ CONVERT_FLAGS = (
     Flag(
         "on_miss", "text", "WHAT", "torch or raise: for a call that no engine of a pipeline takes"
     ),
+    Flag("input_values", "list", "NAME=SPEC", "ranges for an ONNX input whose values are a shape"),
+    Flag("narrow_float64", "switch", "", "read an ONNX file's float64 as float32"),
     Flag("precision", "text", "P", "fp32, fp16, bf16, int8, fp8 or int4"),
     Flag(
         "calibration", "object", "$DATA", "a DataLoader or iterable of inputs; int8 and fp8 need it"

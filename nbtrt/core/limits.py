@@ -12,3 +12,4 @@ MAX_TUNING_CALLS = 10_000  # likewise
 SAMPLED_CALLS = 64  # of a recording, whose tensors are kept
 MAX_SHAPE_TENSOR = 64  # elements in a tensor from which TensorRT computes shapes
 MAX_KEPT_SAMPLES = 64  # in a saved file
+HEADROOM = 2  # an engine's range over the sizes seen, for a size that depends on data

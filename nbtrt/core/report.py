@@ -9,6 +9,7 @@ from typing import Any
 from nbtrt.core import advice
 from nbtrt.core.formatting import byte_size, percent, plural, table
 from nbtrt.core.report_rows import (
+    OUTSIDE,
     STATUSES,
     Accuracy,
     MissRow,
@@ -54,12 +55,13 @@ class Report:
     def coverage(self) -> float:
         """The share of the computing ops that run in engines; 1.0 only if all do."""
         counts = self.counts()
-        return 1 - counts["torch"] / sum(counts.values()) if self.ops else 1.0
+        return 1 - sum(map(counts.__getitem__, OUTSIDE)) / sum(counts.values()) if self.ops else 1.0
 
     @property
     def flop_coverage(self) -> float:
         flops = self.counts(by_flops=True)
-        return 1 - flops["torch"] / sum(flops.values()) if any(flops.values()) else self.coverage
+        outside = sum(map(flops.__getitem__, OUTSIDE))
+        return 1 - outside / sum(flops.values()) if any(flops.values()) else self.coverage
 
     @property
     def engine_count(self) -> int:
@@ -207,7 +209,7 @@ def report_text(report: Report) -> str:
     header = ("op", "count", "status", *["precision"] * is_mixed, "module", "source", "reason")
     lines += ["", table(header, rows)]
     causes: dict[tuple[str, str], list[OpRow]] = {}
-    for row in (row for row in report.ops if row.status == "torch"):
+    for row in (row for row in report.ops if not row.in_engine):
         causes.setdefault((row.reason, row.detail), []).append(row)
     lines += ["", "Not in TensorRT:"] if causes else []
     for sites in causes.values():

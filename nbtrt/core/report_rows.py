@@ -9,7 +9,8 @@ from typing import Any
 
 from nbtrt.core.formatting import format_shapes
 
-STATUSES = ("torch", "rewritten", "native")  # blockers first
+OUTSIDE = ("torch", "onnxruntime")  # where an op of a module, or a node of a file, falls back
+STATUSES = (*OUTSIDE, "rewritten", "native")  # blockers first
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class OpRow:
     precision_note: str = ""  # why it is wider than the precision asked for
     precision: str = ""  # as built; none for an op on integers, or one with nothing left to compute
 
+    @property
+    def in_engine(self) -> bool:
+        return self.status not in OUTSIDE
+
     def in_full(self) -> str:
         """One blocker in full, as errors and the text report give it."""
         place = " ".join(
@@ -41,7 +46,7 @@ class OpRow:
 
 @dataclass(frozen=True)
 class SegmentRow:
-    """A stretch of the model that runs in one place; `runs_in` is "tensorrt" or "torch"."""
+    """A stretch of the model that runs in one place: "tensorrt", "torch" or "onnxruntime"."""
 
     runs_in: str
     ops: int

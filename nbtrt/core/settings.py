@@ -6,7 +6,7 @@ import math
 import numbers
 import pkgutil
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,15 @@ _ALIASES = {
     },
     "flavour": {"tensorrt_rtx": "rtx", "tensorrt-rtx": "rtx", "tensorrt": "classic"},
 }
-_SWITCHES = ("fallback", "cache", "verify", "tf32", "cuda_graphs", "resize_example")
+_SWITCHES = (
+    "fallback",
+    "cache",
+    "verify",
+    "tf32",
+    "cuda_graphs",
+    "resize_example",
+    "narrow_float64",
+)
 _LISTS = ("torch_ops", "torch_modules", "fp32_ops", "fp32_modules", "target_gpus")
 
 
@@ -66,6 +74,8 @@ class Settings:
     cuda_graphs: bool = False
     timeout: float | None = None
     resize_example: bool = False
+    narrow_float64: bool = False
+    input_values: tuple[str, ...] = ()  # each is NAME=SPEC
 
     def __post_init__(self) -> None:
         for name in CHOICES:
@@ -73,6 +83,7 @@ class Settings:
         for name in _LISTS:
             object.__setattr__(self, name, _as_tuple(getattr(self, name)))
         object.__setattr__(self, "target_gpus", tuple(map(_capability, self.target_gpus)))
+        object.__setattr__(self, "input_values", _named_specs(self.input_values))
         for name in _SWITCHES:
             if getattr(self, name) not in (True, False):
                 raise OptionError(f"{name} must be True or False; got {getattr(self, name)!r}.")
@@ -108,6 +119,18 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     # A Sequential and an op's packet of overloads are iterable, yet each is one entry.
     single = isinstance(value, str) or callable(value) or not isinstance(value, Iterable)
     return (value,) if single else tuple(value)
+
+
+def _named_specs(value: Any) -> tuple[str, ...]:
+    """A flag's list comes cut at every comma, also those inside a spec."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={spec}" for name, spec in value.items()]
+    specs: list[str] = []
+    for piece in map(str, _as_tuple(value)):
+        if "=" not in piece and not specs:
+            raise OptionError(f"input_values takes NAME=SPEC, as in size=8:32:64; got {piece!r}.")
+        specs.append(piece if "=" in piece else f"{specs.pop()},{piece}")
+    return tuple(specs)
 
 
 def _capability(value: Any) -> str:

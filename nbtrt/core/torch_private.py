@@ -28,6 +28,7 @@ try:
     from torch import _meta_registrations
     from torch._dispatch.python import enable_python_dispatcher
     from torch._library.fake_impl import FakeImplCtx
+    from torch._subclasses import fake_impls
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.fx.experimental import _config as shape_config
     from torch.fx.experimental import proxy_tensor
@@ -245,11 +246,44 @@ def traced_with(kernels: dict[Any, Any], window_count: Callable[..., Any]) -> It
         patches.enter_context(
             mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", window_count)
         )
+        patches.enter_context(slices_with_known_sizes())
         for op, kernel in kernels.items():
             patches.callback(op._dispatch_cache.clear)
             patches.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
             op._dispatch_cache.clear()
         yield
+
+
+def slices_with_known_sizes() -> contextlib.AbstractContextManager[Any]:
+    """Between torch 2.9 and 2.14, a slice that may pass the end got a size that depends on data."""
+    rules, op = fake_impls.op_implementations_dict, torch.ops.aten.slice.Tensor
+    if op not in rules or torch.__version__ >= "2.14":
+        return contextlib.nullcontext()
+    theirs = rules[op]
+
+    def place(index: Any, size: Any) -> Any:
+        if statically_known_true(index >= 0):
+            return size if statically_known_true(index >= 2**62) else _least(index, size)
+        return -_least(-index - size, 0) if statically_known_true(index < 0) else None
+
+    def rule(mode: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        _, dim, start, end, step = named_arguments(op, (x, *args), kwargs).values()
+        sizes, strides = list(x.shape), list(x.stride())
+        first = place(0 if start is None else start, sizes[dim])
+        last = sizes[dim] if end is None else place(end, sizes[dim])
+        if first is None or last is None:
+            return theirs(mode, func, x, *args, **kwargs)
+        offset = x.storage_offset() + first * strides[dim]
+        sizes[dim], strides[dim] = (step - 1 - _least(first - last, 0)) // step, strides[dim] * step
+        return x.as_strided(sizes, strides, offset)
+
+    return mock.patch.dict(rules, {op: rule})
+
+
+def _least(first: Any, second: Any) -> Any:
+    if statically_known_true(first <= second):
+        return first
+    return second if statically_known_true(second <= first) else torch.sym_min(first, second)
 
 
 @contextlib.contextmanager
@@ -369,6 +403,20 @@ def is_real(value: Any) -> bool:
 def real_tensors() -> contextlib.AbstractContextManager[Any]:
     """Step out of every dispatch mode, fake tensors included."""
     return _disable_current_modes()
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+@functools.cache
+def numpy_in_torch() -> Any:
+    """The imitation of NumPy on tensors that torch.compile uses."""
+    return importlib.import_module("torch._numpy")
+
+
+def is_numpy_in_torch(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch._numpy")
 
 
 @functools.cache

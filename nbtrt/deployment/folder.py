@@ -14,7 +14,7 @@ from nbtrt.core.files import files_in, replacing_files
 
 _DESCRIPTION = "model.json"
 _EXPORTED = re.compile(
-    r"(model|engine\d+)\.(plan|onnx|onnx\.data)|model\.json|trtexec\.sh|constants\.safetensors"
+    r"(model|(engine|fallback)\d+)\.(plan|onnx|onnx\.data)|model\.json|trtexec\.sh|constants\.safetensors"
     r"|config\.pbtxt|1/(model\.(plan|py|nbtrt)|ports\.json)"
 )
 

@@ -47,6 +47,8 @@ def write(converted: CompiledModel, path: Path, ports: Ports | None) -> None:
             (draft / f"{stem}.plan").write_bytes(engine.plan)
         script = _SCRIPT + "".join(f"{engine['trtexec']}\n" for engine in engines)
         (draft / "trtexec.sh").write_bytes(script.encode())
+        for name, graph in wiring.graphs.items():
+            graph.write(draft / name)
         if wiring.constants:
             (draft / "constants.safetensors").write_bytes(safetensors.torch.save(wiring.constants))
 
@@ -55,7 +57,7 @@ def write(converted: CompiledModel, path: Path, ports: Ports | None) -> None:
         why = (
             "This model has engines for each of several sets of sizes"
             if "" in body.parts
-            else "Part of this model runs in torch"
+            else f"Part of this model runs in {'ONNX Runtime' if wiring.graphs else 'torch'}"
         )
         warnings.warn(
             f"{why}, so no exported engine computes it alone. "

@@ -111,7 +111,8 @@ def _pruned_step(
         if not wanted.isdisjoint(op.results):
             ops.insert(0, op)
             wanted.update(op.inputs)
-    return EngineStep(engine, tuple(feed for feed, _ in inputs), tuple(outputs), tuple(ops))
+    feeds = tuple(feed for feed, _ in inputs)
+    return replace(step, engine=engine, feeds=feeds, results=tuple(outputs), ops=tuple(ops))
 
 
 def _keep(values: Any, names: set[str]) -> None:

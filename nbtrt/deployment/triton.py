@@ -39,6 +39,7 @@ _TYPES = {
     torch.uint8: "UINT8",
     torch.bool: "BOOL",
 }
+_KNOWN_OPS = ("aten", "nbtrt", "onnxruntime", "torchvision")
 _UNSAFE_NAME = (
     "The Python backend hands a model's path to a shell unquoted, so it cannot load this folder. "
     "Export into one whose name has only ASCII letters, digits, dots, dashes and underscores."
@@ -125,6 +126,8 @@ def _obstacle_to_a_plan(converted: CompiledModel, ports: Ports) -> str:
     returned, spec = [results[path].name for path in ports.outputs], step.engine.spec
     if not all(isinstance(x, Value) and x.name in program.graph.inputs for x in step.feeds):
         return "its engine takes more than the model's inputs"
+    if step.may_overflow:
+        return "an input's values are a shape, and may leave the engine's range"
     if len({*returned} & {*step.results}) < len(returned):
         return "an output is not one of its engine's own"
     if not all(port.shape for port in (*spec.inputs, *ports.outputs.values())):
@@ -154,7 +157,7 @@ def _check_code(converted: CompiledModel, module: str | None) -> None:
         )
     programs = [variant.body for variant in converted.body.parts.get("", [converted])]
     ops = (step for program in programs for step in program.steps if isinstance(step, Op))
-    custom = (op for op in ops if op.target.namespace not in ("aten", "nbtrt", "torchvision"))
+    custom = (op for op in ops if op.target.namespace not in _KNOWN_OPS)
     held = json.dumps(encode([converted.guard.layouts, converted.guard.frozen]))
     classes = (
         f"{m}.{c}"

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from nbtrt.backend.engine import Engine
+from nbtrt.backend.fallback import OnnxKernel
 from nbtrt.core.calls import dtype_name
 from nbtrt.deployment.ports import Ports, ports_of
 from nbtrt.ir.codec import encode
 from nbtrt.ir.engine_spec import TensorSpec
 from nbtrt.ir.graph import Op, Value
+from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.program import Program, Step
 
@@ -29,6 +31,7 @@ class Wiring:
 
     plans: Mapping[Engine, str]
     constants: dict[str, torch.Tensor] = field(default_factory=dict)
+    graphs: dict[str, OnnxGraph] = field(default_factory=dict)  # for ONNX Runtime, by file name
 
     def of(self, converted: CompiledModel, ports: Ports | None = None) -> dict[str, Any]:
         body, space = converted.body, converted.guard.space
@@ -69,6 +72,10 @@ class Wiring:
         return key
 
     def _step(self, step: Step) -> dict[str, Any]:
+        if isinstance(step, Op) and isinstance(step.target, OnnxKernel):
+            self.graphs[name := f"fallback{len(self.graphs)}.onnx"] = step.target.graph
+            inputs = {value: encode(Value(value)) for value in step.inputs}
+            return {"onnx": name, "inputs": inputs, "outputs": {x: x for x in step.results}}
         if isinstance(step, Op):
             return {
                 "op": str(step.target),
@@ -82,7 +89,7 @@ class Wiring:
             "plan": self.plans[step.engine],
             "inputs": {p.name: encode(x) for p, x in zip(spec.inputs, step.feeds, strict=True)},
             "outputs": {p.name: x for p, x in zip(spec.outputs, step.results, strict=True)},
-        }
+        } | ({"binds": step.binds} if step.binds else {})
 
 
 def _reads(step: Step) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ class TranslationStrategy(enum.Enum):
     """The ways to translate an op, in the order that they are tried."""
 
     CONVERTER = "the user's converter"
+    AS_IT_IS = "onnxscript's translation, on a TensorRT that has been seen to build it"
     USUAL = "a built-in rewrite where one applies, else onnxscript's translation"
     DECOMPOSED = "torch's decomposition into core ops"
 

@@ -21,7 +21,7 @@ class TensorSpec:
     name: str
     dtype: torch.dtype
     shape: Shape
-    is_size: bool = False  # a scalar that sets shapes; its profile gives a range of values
+    is_size: bool = False  # its values set shapes, and its profile gives their ranges
 
 
 @dataclass(frozen=True, eq=False)

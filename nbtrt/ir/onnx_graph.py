@@ -30,6 +30,12 @@ ONNX_TYPES = {
     torch.bool: TensorProto.BOOL,
 }
 TORCH_TYPES: dict[int, torch.dtype] = {code: dtype for dtype, code in ONNX_TYPES.items()}
+# What a file may take and return. These last pass only through ONNX Runtime.
+HELD_TYPES = TORCH_TYPES | {
+    TensorProto.UINT16: torch.uint16,
+    TensorProto.UINT32: torch.uint32,
+    TensorProto.UINT64: torch.uint64,
+}
 # Codes are constants only: no engine takes or returns them.
 STORED_TYPES = ONNX_TYPES | {FP8.dtype: FP8.element_type}
 CODE_TYPES = {each.element_type: each for each in FORMATS.values()}

@@ -9,12 +9,21 @@ from __future__ import annotations
 
 from nbtrt.ir.onnx_edit import Edit
 from nbtrt.ir.onnx_graph import OnnxGraph
-from nbtrt.optimise import attention, batch_norm, copies, projections, qdq, tied_weights
+from nbtrt.optimise import (
+    attention,
+    batch_norm,
+    copies,
+    projections,
+    qdq,
+    small_integers,
+    tied_weights,
+)
 
 
 def simplified(graph: OnnxGraph) -> OnnxGraph:
     edit = Edit(graph)
     copies.drop(edit)
+    small_integers.widen(edit)
     batch_norm.fold(edit)
     qdq.standardise(edit)
     return edit.finish()

@@ -17,20 +17,24 @@ from nbtrt.ir.graph import Graph, Op
 from nbtrt.ir.onnx_graph import OnnxGraph
 from nbtrt.ir.provenance import ops_named_in
 from nbtrt.partition.planner import Activations, Passes, Plan, Planner, step_of
-from nbtrt.partition.refusals import blamed
+from nbtrt.partition.refusals import blamed, is_sometimes_native
 from nbtrt.partition.stages import Stage, is_too_small, partition
 from nbtrt.partition.translations import Translations
 from nbtrt.precision.census import PrecisionCensus
 from nbtrt.runtime.program import Step
-from nbtrt.shapes.ranges import Profile
+from nbtrt.shapes.ranges import Profile, Range
 from nbtrt.translate.assembly import Assembler, Segment
 from nbtrt.translate.fragments import Fragment
 
 Culprit = tuple[Op, str, str]  # an op, the stage that refused it, and TensorRT's message
+_NATIVE: dict[Hashable, bool] = {}
 
 
 class GraphPlanner(Planner):
-    """Plans a captured graph, whose ops can run in torch between engines."""
+    """Plans a captured graph, whose ops can run in torch between engines.
+
+    `seen` has those of the profiles' ranges that are taken from real calls, and so may be left.
+    """
 
     can_fall_back = True
 
@@ -42,11 +46,15 @@ class GraphPlanner(Planner):
         profiles: Sequence[Profile],
         labels: Mapping[str, str],
         passes: Passes,
+        seen: Mapping[str, Range],
         fragments: dict[str, Fragment],
     ) -> None:
         super().__init__(context, graph, activations, passes)
-        self.translations = Translations(graph, profiles, context.cache, fragments)
+        self.translations = Translations(
+            graph, profiles, context.cache, fragments, context.settings.fallback
+        )
         self._assembler = Assembler(graph, profiles, labels)
+        self._seen = seen
         self._segments: dict[Hashable, Segment] = {}
         self._parsed: set[Segment] = set()
         self._built: dict[Hashable, tuple[Engine | BuildFailure, PrecisionCensus]] = {}
@@ -57,8 +65,26 @@ class GraphPlanner(Planner):
         if key not in self._segments:
             segment = self._assembler.assemble(fragments, results)
             spec = segment.spec.with_graph(optimise.simplified(segment.spec.graph))
-            self._segments[key] = replace(segment, spec=spec)
+            read = sorted(
+                {name for op in ops for name in self.graph.symbols_of(op)} & {*self._seen}
+            )
+            assumed = tuple((name, self._seen[name].min, self._seen[name].max) for name in read)
+            self._segments[key] = replace(segment, spec=spec, assumed=assumed)
         return self._segments[key]
+
+    def builds_as_it_is(self, op: Op) -> bool:
+        """For the ops that only some TensorRTs have. One of each kind is tried, once."""
+        if not is_sometimes_native(op) or any(name in self._seen for name, _, _ in op.binds):
+            return False
+        kinds = tuple(self.graph.types[name].dtype for name in op.inputs)
+        key = (self.context.target.builder, op.target.name(), op.argument("reduce"), kinds)
+        if key not in _NATIVE:
+            made = self.translations.as_it_is(op)
+            if not isinstance(made, Fragment):
+                return False
+            spec = self._assembler.assemble({op: made}, op.results).spec
+            _NATIVE[key] = isinstance(self.context.make_engine(spec, trial=True), Engine)
+        return _NATIVE[key]
 
     def tuned(self, graph: OnnxGraph) -> OnnxGraph:
         return optimise.tuned(graph, for_rtx=self.context.target.flavour == "rtx")

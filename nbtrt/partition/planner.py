@@ -119,7 +119,7 @@ class Planner(abc.ABC):
         inside = set(ops)
         read = {name for op in self.graph.ops if op not in inside for name in op.inputs}
         read |= self.graph.needed_at_end
-        return [name for op in ops for name in op.results if name in read]
+        return [name for op in ops for name in op.results if name in read or op.binds]
 
     # --- Throwaway engines, for the search after a wrong result
 
@@ -153,4 +153,6 @@ class Planner(abc.ABC):
 
 def step_of(segment: Segment, engine: Engine | Simulation) -> EngineStep:
     # A program only ever runs the engines of a step that is made to be tried.
-    return EngineStep(cast(Engine, engine), segment.feeds, segment.results, segment.ops)
+    return EngineStep(
+        cast(Engine, engine), segment.feeds, segment.results, segment.ops, segment.assumed
+    )

@@ -52,8 +52,18 @@ def kept_by(kept: Selection, origin: OpOrigin) -> Refusal:
     return Refusal(f"kept in torch by {option}", f"Take it out of {option}.", is_blocker=False)
 
 
-def before_translation(op: Op, graph: Graph, profile: Profile, kept: Selection) -> Refusal | None:
-    """What can be told without asking TensorRT."""
+def is_sometimes_native(op: Op) -> bool:
+    """Whether it is a selection or an accumulating scatter, which only some TensorRTs build."""
+    name = op_name(op.target).rpartition(".")[2]
+    if op.binds:
+        return name in ("nonzero", "nms", "index")
+    return name in ("scatter_add", "scatter_reduce", "index_add") or bool(op.argument("accumulate"))
+
+
+def before_translation(
+    op: Op, graph: Graph, profile: Profile, kept: Selection, is_native: bool
+) -> Refusal | None:
+    """What can be told without asking TensorRT, but for whether the op `is_native` to it."""
     if op.origin is None:
         return Refusal("it checks a size that depends on data", is_blocker=False)
     if kept(op.origin):
@@ -63,7 +73,7 @@ def before_translation(op: Op, graph: Graph, profile: Profile, kept: Selection) 
             "it draws random numbers, which an engine would draw differently",
             "Draw them outside the model and pass them in.",
         )
-    if op.binds or not op.results:
+    if (op.binds and not is_native) or not op.results:
         return Refusal(
             "its result's size or value must reach the host before the model can go on",
             "Keep sizes fixed: use torch.where or topk in place of masks, nonzero and item().",

@@ -42,7 +42,7 @@ def partition(graph: Graph, eligible: Collection[Op]) -> list[Stage]:
         turns[turn].append(op)
     read_later, stages = graph.needed_at_end, []
     for turn, ops in sorted(turns.items(), reverse=True):
-        results = tuple(name for op in ops for name in op.results if name in read_later)
+        results = tuple(name for op in ops for name in op.results if name in read_later or op.binds)
         stages.append(Stage(tuple(ops), turn % 2 == 1, results))
         read_later.update(name for op in ops for name in op.inputs)
     return stages[::-1]

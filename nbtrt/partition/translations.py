@@ -15,22 +15,33 @@ from nbtrt.translate.fragments import Fragment, Untranslatable
 from nbtrt.translate.stored import StoredFragments
 from nbtrt.translate.translator import Translator
 
-CONVERTER, USUAL, DECOMPOSED = TranslationStrategy
+CONVERTER, AS_IT_IS, USUAL, DECOMPOSED = TranslationStrategy
 
 
-def with_every_strategy(op: Op, pin: str) -> Decision:
+def with_every_strategy(op: Op, pin: str, is_native: bool = False) -> Decision:
     converter = registry.converter_for(op.target)
+    built_in: tuple[TranslationStrategy, ...]
     built_in = (USUAL,) if registry.is_disabled(op.target) else (USUAL, DECOMPOSED)
+    if is_native:
+        built_in = (AS_IT_IS,) if op.binds else (AS_IT_IS, *built_in)
     return Decision((CONVERTER, *built_in) if converter else built_in, converter, pin=pin)
 
 
 class Translations:
-    """The fragments of one graph's ops, each made once. `known` keeps them by signature."""
+    """The fragments of one graph's ops, each made once. `known` keeps them by signature.
+
+    With `fallback`, an op whose rewrite is wasteful goes to torch.
+    """
 
     def __init__(
-        self, graph: Graph, profiles: Sequence[Profile], cache: Cache, known: dict[str, Fragment]
+        self,
+        graph: Graph,
+        profiles: Sequence[Profile],
+        cache: Cache,
+        known: dict[str, Fragment],
+        fallback: bool,
     ) -> None:
-        self._known = known
+        self._known, self._fallback = known, fallback
         self._graph, self._profiles, self._cache = graph, profiles, cache
         self._translator = Translator(graph.types, profiles)
         self._made: dict[tuple[Op, TranslationStrategy], Fragment | Untranslatable] = {}
@@ -46,6 +57,9 @@ class Translations:
         fragment = self._translate(op, assignment[op])
         assert isinstance(fragment, Fragment)
         return fragment
+
+    def as_it_is(self, op: Op) -> Fragment | Untranslatable:
+        return self._translator.translate(op, AS_IT_IS)
 
     def settled(self, assignment: Assignment) -> Assignment:
         """With each op on a strategy that translates it, or else in torch."""
@@ -67,7 +81,10 @@ class Translations:
         while decision.strategies:
             strategy = decision.strategies[0]
             made = self._translate(op, decision)
-            if isinstance(made, Fragment):
+            if isinstance(made, Fragment) and made.waste and self._fallback:
+                cure = "With fallback=False (--no-fallback) it is rewritten all the same."
+                decision = decision.in_torch(Refusal(made.waste, cure))
+            elif isinstance(made, Fragment):
                 if not (strategy is DECOMPOSED and self._is_the_usual(op, made)):
                     return replace(decision, rewrite=made.reason or "")
                 decision = decision.with_next_strategy(None)

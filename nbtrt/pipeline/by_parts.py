@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections import Counter
@@ -9,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from nbtrt.backend.build_context import BuildContext
 from nbtrt.capture.sandbox import Outcome
 from nbtrt.capture.snapshot import scratch_copy, with_own_objects
-from nbtrt.core import torch_private
+from nbtrt.core import limits, torch_private
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import (
     AccuracyError,
@@ -46,7 +48,7 @@ from nbtrt.shapes import samples
 from nbtrt.shapes.learning import learn
 from nbtrt.shapes.ranges import corner
 from nbtrt.shapes.space import resolve
-from nbtrt.shapes.spec import Spec
+from nbtrt.shapes.spec import AxisSpec, Spec
 from nbtrt.verify.budget import affordability
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
 from nbtrt.verify.compare import compare
@@ -66,6 +68,30 @@ class _PartsTooCoarse(Exception):
 
 _LEAST_NORM = 2e-3  # float16 itself errs by nearly this share of a norm
 _NOT_ONE_GRAPH = (CaptureError, TraceMismatchError, ShapeError, _HasSideEffects)
+
+
+def _with_other_lengths(call: Call) -> list[Call]:
+    """With each list of tensors cut to one item, and doubled, as a detector's images may be."""
+
+    def is_list(value: Any) -> bool:
+        return type(value) is list and bool(value) and all(map(torch.is_tensor, value))
+
+    def changed(change: Callable[[list[Any]], list[Any]]) -> Call:
+        args = tuple(change(x) if is_list(x) else x for x in call.args)
+        kwargs = {name: change(x) if is_list(x) else x for name, x in call.kwargs.items()}
+        return replace(call, args=args, kwargs=kwargs, is_derived=True)
+
+    has_lists = any(map(is_list, call.arguments.values()))
+    return [changed(lambda x: x[:1]), changed(lambda x: x * 2)] if has_lists else []
+
+
+def _with_room_for_rows(seen: dict[str, Spec]) -> dict[str, Spec]:
+    def widened(rows: AxisSpec) -> AxisSpec:
+        if rows.min == rows.max or rows.min is None or rows.max is None:
+            return rows
+        return replace(rows, min=min(rows.min, 1), max=rows.max * limits.HEADROOM)
+
+    return {name: (*map(widened, spec[:1]), *spec[1:]) for name, spec in seen.items()}
 
 
 class PartwiseConversion(Conversion):
@@ -126,6 +152,7 @@ class PartwiseConversion(Conversion):
             calls += self._one_axis_at_a_time()
         # These reach branches that the example does not take.
         calls += [samples.scaled(calls[0], factor) for factor in (-1, 0, 30)]
+        calls += _with_other_lengths(calls[0])
         while True:
             settled = {*self.uncaptured, *self.small}
             candidates = [
@@ -202,9 +229,12 @@ class PartwiseConversion(Conversion):
         return is_too_small(event.origin for event in trace.events if isinstance(event, tuple))
 
     def _variants(self, path: str, uses: CallGroup) -> list[CompiledModel]:
-        calls = list(uses.first_of_shape.values())
+        calls, seen = list(uses.first_of_shape.values()), learn(uses.shapes)
+        if uses.rows_depend_on_data:
+            with contextlib.suppress(*_NOT_ONE_GRAPH):
+                return self._convert(path, calls, uses.calibration, [_with_room_for_rows(seen)])
         try:
-            return self._convert(path, calls, uses.calibration, [learn(uses.shapes)])
+            return self._convert(path, calls, uses.calibration, [seen])
         except _NOT_ONE_GRAPH:
             # A head that serves several feature maps may hold for each size but not between them.
             is_static = not self.prepared.space.profiles[0]

@@ -116,7 +116,7 @@ def _missed_precision(report: Report, lacks_data: bool) -> Iterator[str]:
     share = report.precision_shares.get(report.precision, 0.0)
     if share >= _EXPECTED_SHARE:
         return
-    is_listed = any(row.precision_note or row.status == "torch" for row in report.ops)
+    is_listed = any(row.precision_note or not row.in_engine for row in report.ops)
     yield f"Only {percent(share)} of FLOPs run in {report.precision}, the precision asked for. " + (
         "To quantise the layers that came with no scales, pass calibration= (--calibration)."
         if lacks_data

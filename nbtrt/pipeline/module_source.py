@@ -46,7 +46,7 @@ from nbtrt.verify.faithfulness import outcome_of_users, prove_copy, unfaithful
 from nbtrt.verify.side_effects import SideEffects, observe
 
 NOTHING_CONVERTED = (
-    "NOTHING RUNS IN TENSORRT: the module has no engine, and will be no faster than torch."
+    "NOTHING RUNS IN TENSORRT: the module has no engine, and will be no faster than before."
 )
 
 

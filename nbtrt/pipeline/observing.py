@@ -60,6 +60,13 @@ class CallGroup:
     first_of_shape: dict[object, Call] = field(default_factory=dict)
     shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     calibration: list[StoredCall] = field(default_factory=list)
+    # The rows that it got in each run of the model, by the shapes of the model's own inputs.
+    rows: dict[str, Counter[Call]] = field(default_factory=lambda: defaultdict(Counter))
+
+    @property
+    def rows_depend_on_data(self) -> bool:
+        """As the boxes that a detector's head gets do, or the tokens that an expert does."""
+        return any(len(set(runs.values())) > 1 for runs in self.rows.values())
 
 
 def outermost_calls(
@@ -81,13 +88,15 @@ def outermost_calls(
         )
 
     def leave(path: str, has_returned: bool) -> None:
-        if (call := running.pop()) is None or not has_returned:
+        if (own := running.pop()) is None or not has_returned:
             return
-        uses = found[path].setdefault(form_of(call), CallGroup())
-        uses.shapes.append(call.shapes)
+        uses = found[path].setdefault(form_of(own), CallGroup())
+        uses.shapes.append(own.shapes)
         if calibrating:
-            uses.calibration.append(spool().store(call))
-        uses.first_of_shape.setdefault(tuple(call.shapes.values()), call)
+            uses.calibration.append(spool().store(own))
+        else:
+            uses.rows[str(call.shapes)][call] += sum(next(iter(own.shapes.values()), ())[:1])
+        uses.first_of_shape.setdefault(tuple(own.shapes.values()), own)
 
     watched = {path: module.get_submodule(path) for path in paths}
     for calibrating, group in ((False, calls), (True, calibration)):  # noqa: B007

@@ -68,6 +68,9 @@ def specialisations(prepared: PreparedModel) -> tuple[PreparedModel, list[Specia
             ) from None
         traces.append(_checked(_traced(there, there.example.point)))
         if not any(_absorbs(earlier, traces[-1]) for earlier in found):
+            # A path that makes a cached table again can stand for the one that only reads it.
+            is_remade = bool(there.effects.attributes)
+            found = [old for old in found if not (is_remade and _absorbs(traces[-1], old))]
             found.append(traces[-1])
     names = functools.reduce(
         operator.or_, (t.prepared.effects.names_read for t in traces), prepared.effects.names_read

@@ -25,6 +25,7 @@ from nbtrt.partition import refusals, rows
 from nbtrt.partition.graph_planner import GraphPlanner
 from nbtrt.partition.translations import with_every_strategy
 from nbtrt.pipeline.accuracy_fallback import ProgramConversion
+from nbtrt.pipeline.data_sizes import with_data_ranges
 from nbtrt.pipeline.diagnosis import Diagnosis, quantises
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.sharing import memory_for
@@ -37,7 +38,7 @@ from nbtrt.rewrites.division import ROUNDED_DIVISIONS
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.shapes.ranges import corner
 from nbtrt.translate.assembly import Segment
-from nbtrt.translate.boundaries import port_labels, with_data_ranges
+from nbtrt.translate.boundaries import port_labels
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
 from nbtrt.verify.compare import compare
 from nbtrt.verify.converters import wrong_converters
@@ -66,13 +67,24 @@ class WholeConversion(ProgramConversion):
         self.inputs = prepared.inputs_to_check(graph, witnesses)
         dtypes = {kind.dtype for kind in graph.types.values()}
         self.rounding = rounding_of(context.settings.precision, dtypes, context.uses_tf32)
-        self._profiles = with_data_ranges(graph, prepared.space.profiles)
+        with context.stage("capture"):
+            calls = ((sample.call, sample.point) for sample in self.inputs)
+            self._profiles, seen = with_data_ranges(
+                graph, prepared.space.profiles, calls, prepared.source.device
+            )
         self._labels = port_labels(graph, self.layout, *prepared.source.port_names)
         # Not a method: the planner would then keep this object, and its weights, in a cycle.
         feeds = functools.partial(_segment_feeds, prepared, graph, self.inputs, context.progress)
         self.memory = memory = memory_for(traced.graph.constants, graph)
         self.planner = GraphPlanner(
-            context, graph, feeds, self._profiles, self._labels, memory.passes, memory.fragments
+            context,
+            graph,
+            feeds,
+            self._profiles,
+            self._labels,
+            memory.passes,
+            seen,
+            memory.fragments,
         )
 
     def _is_chosen(self, op: Op) -> bool:
@@ -104,12 +116,14 @@ class WholeConversion(ProgramConversion):
             return self.planner.translations.settled(assignment)
 
     def _first_decision(self, op: Op) -> Decision:
-        """What can be told without asking TensorRT."""
-        graph, prepared = self.graph, self.prepared
-        if refusal := refusals.before_translation(op, graph, self._profiles[0], prepared.kept):
-            return Decision().in_torch(refusal)
+        refusal = functools.partial(
+            refusals.before_translation, op, self.graph, self._profiles[0], self.prepared.kept
+        )
+        is_native = not refusal(is_native=True) and self.planner.builds_as_it_is(op)
+        if found := refusal(is_native=is_native):
+            return Decision().in_torch(found)
         pin = self._pin_reason(op) if self.planner.recipe.is_low_precision else ""
-        return with_every_strategy(op, pin)
+        return with_every_strategy(op, pin, is_native)
 
     def _pin_reason(self, op: Op) -> str:
         pinned, types = self.prepared.pinned, self.graph.types

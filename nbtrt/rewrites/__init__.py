@@ -5,8 +5,10 @@ Each rewrite is plain torch, registered under `@rewrite`, and traced when the op
 
 from nbtrt.rewrites import (
     attention,
+    bits,
     complex_numbers,
     convolution,
+    detection,
     division,
     elementwise,
     fourier,
@@ -16,13 +18,17 @@ from nbtrt.rewrites import (
     resize,
     scans,
     scatter,
+    segments,
     sorting,
+    special,
 )
 
 __all__ = [
     "attention",
+    "bits",
     "complex_numbers",
     "convolution",
+    "detection",
     "division",
     "elementwise",
     "fourier",
@@ -32,5 +38,7 @@ __all__ = [
     "resize",
     "scans",
     "scatter",
+    "segments",
     "sorting",
+    "special",
 ]

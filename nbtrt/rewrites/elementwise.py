@@ -9,28 +9,7 @@ import torch
 from torch import Tensor
 
 from nbtrt.rewrites.registry import rewrite
-from nbtrt.rewrites.tools import aten
-
-
-@rewrite(
-    aten.bitwise_and.Scalar, reason="TensorRT has no integer bit ops; a low mask is a remainder"
-)
-def low_bits(x: Tensor, other: Any) -> Tensor:
-    is_mask = isinstance(other, int) and 0 < other < 2**62 and other & (other + 1) == 0
-    return x % (other + 1) if is_mask and x.dtype in (torch.int32, torch.int64) else NotImplemented
-
-
-@rewrite(
-    aten.__lshift__.Scalar,
-    aten.__rshift__.Scalar,
-    aten.bitwise_left_shift.Tensor_Scalar,
-    aten.bitwise_right_shift.Tensor_Scalar,
-    reason="TensorRT has no integer bit ops; a shift is a product or a division",
-)
-def shift(op: Any, x: Tensor, other: Any) -> Tensor:
-    if not isinstance(other, int) or not 0 <= other < 8 * x.element_size() - 1:
-        return NotImplemented
-    return x * 2**other if "lshift" in str(op) or "left" in str(op) else x // 2**other
+from nbtrt.rewrites.tools import aten, take
 
 
 @rewrite(aten.log1p.default)
@@ -108,3 +87,17 @@ def extreme_without_nan(op: Any, x: Tensor, other: Tensor) -> Tensor:
 def sign_bit(x: Tensor) -> Tensor:
     """The reciprocal tells -0 from 0."""
     return (x < 0) | (x.reciprocal() < 0) if x.is_floating_point() else x < 0
+
+
+@rewrite(aten.neg.default)
+def unsigned_negation(x: Tensor) -> Tensor:
+    return 0 - x if x.dtype is torch.uint8 else NotImplemented
+
+
+@rewrite(aten.frexp.Tensor, reason="the exponent is found in a table of powers of two")
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    powers, size = torch.tensor([2.0**n for n in range(-149, 128)]), x.float().abs()
+    place = (torch.bucketize(size, powers, right=True) - 1).clamp(min=0)
+    is_plain = (size > 0) & (size < math.inf)
+    mantissa = (x.float() / take(powers, 0, place) / 2).to(x.dtype)
+    return torch.where(is_plain, mantissa, x), torch.where(is_plain, place - 148, 0).int()

@@ -90,12 +90,22 @@ def _diagonal_places(planes: Tensor, offset: int) -> Tensor:
 
 @rewrite(aten.as_strided.default, aten.as_strided_copy.default)
 def strided_view(x: Tensor, size: Any, stride: Any, storage_offset: Any) -> Tensor:
+    return take(x.reshape(-1), 0, _strided_places(x, size, stride, storage_offset))
+
+
+@rewrite(aten.as_strided_scatter.default, reason="written as an index into the flattened tensor")
+def strided_write(x: Tensor, src: Tensor, size: Any, stride: Any, storage_offset: Any) -> Tensor:
+    places = _strided_places(x, size, stride, storage_offset)
+    return x.reshape(-1).scatter(0, places.reshape(-1), src.reshape(-1)).reshape(x.shape)
+
+
+def _strided_places(x: Tensor, size: Any, stride: Any, storage_offset: Any) -> Tensor:
     if not x.is_contiguous() or x.storage_offset():
         raise NotImplementedError("as_strided of a view depends on its memory layout")
     index = torch.full((), storage_offset or 0)
     for dim, (count, step) in enumerate(zip(size, stride, strict=True)):
         index = index + along(torch.arange(count) * step, dim, len(size))
-    return take(x.reshape(-1), 0, index)
+    return index
 
 
 @rewrite(aten.pad.default)

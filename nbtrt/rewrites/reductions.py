@@ -10,9 +10,11 @@ from torch import Tensor
 
 from nbtrt.rewrites.registry import rewrite
 from nbtrt.rewrites.tools import (
+    along,
     aten,
     equals_extreme,
     first_where,
+    largest,
     limit_work,
     may_be_empty,
     positions,
@@ -82,9 +84,19 @@ def mean(x: Tensor, dtype: torch.dtype | None, dim: Any = None, keepdim: bool = 
     return x.mean(dims, keepdim) if dims else x.clone()
 
 
+@rewrite(aten._cdist_forward.default, aten.cdist.default, reason="written as a matrix product")
+def euclidean_distances(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    """Where torch itself takes this way, which is quick but loses digits between near points."""
+    is_large = max(largest(x1.shape[-2]), largest(x2.shape[-2])) > 25
+    if p != 2 or not (compute_mode == 1 if compute_mode else is_large):
+        return NotImplemented
+    first, second = (x.square().sum(-1, keepdim=True) for x in (x1, x2))
+    return (first + second.mT - 2 * (x1 @ x2.mT)).clamp(min=0).sqrt()
+
+
 @rewrite(aten._cdist_forward.default, aten.cdist.default, reason="written as a norm of differences")
 def distances(x1: Tensor, x2: Tensor, p: float) -> Tensor:
-    limit_work([*x1.shape, x2.shape[-2]], "pairwise distance")
+    limit_work([*x1.shape, x2.shape[-2]], "pairwise distance", times=1)
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, dim=-1)
 
 
@@ -98,7 +110,7 @@ def integer_product(arguments: Any) -> Tensor:
     left, right = arguments[0][:2]
     if left.is_floating_point() or min(left.dim(), right.dim()) < 2:
         return NotImplemented
-    limit_work([*left.shape, right.shape[-1]], "integer matrix product")
+    limit_work([*left.shape, right.shape[-1]], "integer matrix product", times=1)
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2).to(left.dtype)
 
 
@@ -127,3 +139,13 @@ def layer_norm_with_statistics(
         x, list(range(-len(normalized_shape), 0)), correction=0, keepdim=True
     )
     return torch.layer_norm(x, normalized_shape, weight, bias, eps), mean, (spread + eps).rsqrt()
+
+
+@rewrite(aten._native_batch_norm_legit.no_stats)
+def batch_norm_with_statistics(x: Tensor, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
+    """By the batch's own statistics, as a norm with no running ones has it."""
+    spread, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
+    scale = (spread + eps).rsqrt()
+    gain = scale if weight is None else scale * weight
+    result = (x - along(mean, 1, x.dim())) * along(gain, 1, x.dim())
+    return result if bias is None else result + along(bias, 1, x.dim()), mean, scale

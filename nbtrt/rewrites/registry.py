@@ -41,19 +41,22 @@ def call_by_name(function: Callable[..., Any], op: Any, args: Any, kwargs: Any, 
     return function(**{name: value for name, value in offered.items() if name in wanted})
 
 
-BUILT_IN: dict[Any, list[Rewrite]] = defaultdict(list)
-FOR_COMPLEX: dict[Any, list[Rewrite]] = defaultdict(list)
+BUILT_IN: dict[str, list[Rewrite]] = defaultdict(list)
+FOR_COMPLEX: dict[str, list[Rewrite]] = defaultdict(list)
 _converters: dict[Any, Callable[..., Any]] = {}
 _disabled: set[Any] = set()
 
 
 def rewrite(
-    *ops: Any, reason: str | None = None, table: dict[Any, list[Rewrite]] = BUILT_IN
+    *ops: Any, reason: str | None = None, table: dict[str, list[Rewrite]] = BUILT_IN
 ) -> Callable[[Function], Function]:
+    """An op of a library that may not be installed is given by its name."""
+
     def register(function: Function) -> Function:
-        for overload in (overload for op in ops for overload in torch_private.overloads(op)):
-            if not torch_private.writes_in_place(overload):
-                table[overload].append(Rewrite(function, reason))
+        found = (torch_private.overloads(op) for op in ops if not isinstance(op, str))
+        pure = (op for each in found for op in each if not torch_private.writes_in_place(op))
+        for name in (*map(_key, pure), *(op for op in ops if isinstance(op, str))):
+            table[name].append(Rewrite(function, reason))
         return function
 
     return register
@@ -75,7 +78,7 @@ def _key(overload: Any) -> str:
 def converter(op: Any) -> Callable[[Function], Function]:
     """Register a few lines of plain torch that compute `op` with ops that TensorRT takes.
 
-    `op` is an ATen op (`torch.ops.aten.erfinv`, `"erfinv"`) or a `torch.library` op. The function
+    `op` is an ATen op (`torch.ops.aten.igamma`, `"igamma"`) or a `torch.library` op. The function
     gets the op's arguments and may return NotImplemented to pass. Each conversion checks it against
     the op. Registering again replaces the earlier converter.
     """

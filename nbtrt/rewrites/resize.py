@@ -157,7 +157,7 @@ def antialiased(op: Any, x: Tensor, arguments: Any) -> Tensor:
         centre = (axis.outputs()[:, None] + 0.5) * scale
         start = (centre - radius * stretch + 0.5).long().clamp(min=0)
         end = (centre + radius * stretch + 0.5).long().clamp(max=axis.size)
-        most_stretch = axis.size // torch.sym_max(axis.count - axis.align_corners, 1) + 1
+        most_stretch = axis.size // torch.sym_max(axis.count - int(axis.align_corners), 1) + 1
         table = start + torch.arange(2 * radius * most_stretch + 1)
         distance = ((table - centre + 0.5) / stretch).abs()
         weights = _cubic_weights(distance, -0.5) if radius == 2 else (1 - distance).clamp(min=0)

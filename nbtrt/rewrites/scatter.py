@@ -12,27 +12,21 @@ import torch
 from torch import Tensor
 
 from nbtrt.rewrites.registry import rewrite
-from nbtrt.rewrites.tools import along, aten, is_fixed, limit_work, reduce_where
+from nbtrt.rewrites.tools import COMBINE, along, aten, is_fixed, limit_work, reduce_where
 
 _REASON = "TensorRT's scatter cannot accumulate; matching indices are reduced"
-_COMBINE: dict[str, Any] = {
-    "sum": torch.add,
-    "prod": torch.mul,
-    "amax": torch.maximum,
-    "amin": torch.minimum,
-}
 
 
 def _accumulate(
     x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool = True
 ) -> Tensor:
     """`index` broadcasts against `source`, which has the sizes of `x` on every axis but `dim`."""
-    limit_work([x.shape[dim], *source.shape], "accumulating scatter")
+    limit_work(source.shape, "accumulating scatter", times=x.shape[dim])
     hits = index.unsqueeze(dim) == along(torch.arange(x.shape[dim]), dim, x.dim() + 1)
     work = x.int() if x.dtype is torch.bool else x
     reduction = "sum" if how == "mean" else how
     arrived = reduce_where(source.to(work.dtype).unsqueeze(dim), hits, dim + 1, reduction)
-    result = _COMBINE[reduction](work, arrived) if include_self else arrived
+    result = COMBINE[reduction](work, arrived) if include_self else arrived
     if how == "mean":
         count = (hits.sum(dim + 1) + int(include_self)).clamp(min=1)
         result = result / count if x.is_floating_point() else result // count
@@ -157,23 +151,3 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     index = (mask.reshape(-1).long().cumsum(0) - 1).clamp(min=0)
     return torch.where(mask, source.reshape(-1).index_select(0, index).reshape(x.shape), x)
-
-
-@rewrite(aten.embedding_bag, reason="TensorRT has no bags; rows are gathered, then reduced by bag")
-def embedding_bag(
-    weight: Tensor,
-    indices: Tensor,
-    offsets: Tensor,
-    mode: int,
-    per_sample_weights: Tensor | None,
-    include_last_offset: bool,
-    padding_idx: int | None = None,
-) -> list[Tensor]:
-    """Only the first result: the others serve the backward pass."""
-    rows = weight.index_select(0, indices)
-    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
-    bags = (torch.arange(indices.shape[0])[:, None] >= offsets).long().sum(1) - 1
-    if padding_idx is not None and padding_idx >= 0:
-        bags = torch.where(indices == padding_idx, -1, bags)
-    empty = weight.new_zeros(offsets.shape[0] - include_last_offset, weight.shape[1])
-    return [_accumulate(empty, 0, bags[:, None], rows, ("sum", "mean", "amax")[mode], False)]

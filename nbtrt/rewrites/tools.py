@@ -18,6 +18,16 @@ aten = torch.ops.aten
 BOUNDS: contextvars.ContextVar[Callable[[Any], tuple[int, int]]] = contextvars.ContextVar("bounds")
 # The most elements that a rewrite may visit beyond what the op itself would.
 WORK_LIMIT = 2**27
+# Also set then: `limit_work` adds to it why torch would be quicker than the rewrite.
+WASTE: contextvars.ContextVar[list[str]] = contextvars.ContextVar("waste")
+# Doing the op's work this many times is wasteful, unless it all takes less than a split would.
+_MANY_TIMES, _TRIFLING_WORK = 200, 2**18
+COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "amax": torch.maximum,
+    "amin": torch.minimum,
+}
 
 
 class Declined(Exception):
@@ -45,8 +55,13 @@ def is_fixed(*sizes: Any) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def limit_work(sizes: Sequence[Any], what: str) -> None:
-    work = math.prod(map(largest, sizes))
+def limit_work(sizes: Sequence[Any], what: str, times: Any) -> None:
+    """`sizes` multiply to the op's own work, which the rewrite does `times` over."""
+    work, times = math.prod(map(largest, (*sizes, times))), largest(times)
+    if times >= _MANY_TIMES and work > _TRIFLING_WORK:
+        WASTE.get().append(
+            f"TensorRT has no {what}, and a rewrite would do {times:,} times the work"
+        )
     if work > WORK_LIMIT:
         raise Declined(f"TensorRT has no {what}, and a rewrite would take {work:,} steps")
 
@@ -70,7 +85,7 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Index one axis with a table; the axis becomes the table's axes."""
     dim %= x.dim()
     picked = x.index_select(dim, index.reshape(-1))
-    return picked.reshape(*x.shape[:dim], *index.shape, *x.shape[dim + 1 :])
+    return picked.reshape((*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
 
 
 def extreme(dtype: torch.dtype, highest: bool) -> float:
@@ -79,9 +94,13 @@ def extreme(dtype: torch.dtype, highest: bool) -> float:
     return torch.iinfo(dtype).max if highest else torch.iinfo(dtype).min
 
 
+def neutral_of(how: str, dtype: torch.dtype) -> float:
+    return {"sum": 0, "prod": 1}.get(how, extreme(dtype, highest=how == "amin"))
+
+
 def reduce_where(values: Tensor, chosen: Tensor, dim: int, how: str) -> Tensor:
     """Reduce the chosen elements by "sum", "prod", "amax" or "amin"; the rest may be inf or NaN."""
-    neutral = {"sum": 0, "prod": 1}.get(how, extreme(values.dtype, highest=how == "amin"))
+    neutral = neutral_of(how, values.dtype)
     masked = torch.where(chosen, values, torch.full((), neutral, dtype=values.dtype))
     return getattr(masked, how)(dim).to(values.dtype)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtrt.core.errors import GuardError, InputError, SizeError
+from nbtrt.core.errors import GuardError, InputError, LengthError, SizeError
+from nbtrt.core.structure import tensors_in
 from nbtrt.runtime.compiled import CompiledModel
+from nbtrt.runtime.input_guard import CheckedCall
 from nbtrt.runtime.program import Watcher
 
 OnMiss = Callable[[InputError, tuple[Any, ...], dict[str, Any]], Any]
@@ -25,7 +27,7 @@ class Dispatcher:
         for variant in self._variants:
             checked = None
             try:
-                checked = variant.guard.check(args, kwargs)
+                checked = _checked(variant, args, kwargs)
                 return variant.body.run(args, kwargs, checked, watch)
             except InputError as miss:
                 # A program finds a broken guard before it has changed anything; Python may not.
@@ -39,3 +41,13 @@ class Dispatcher:
                     nearest = miss.with_traceback(None)
         assert self._on_miss is not None and nearest is not None
         return self._on_miss(nearest, args, kwargs)
+
+
+def _checked(variant: CompiledModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CheckedCall:
+    try:
+        return variant.guard.check(args, kwargs)
+    except LengthError:
+        if variant.body.python is None:
+            raise
+    # Kept Python goes through a list of any length, and each of its parts checks its own call.
+    return CheckedCall(list(tensors_in((args, kwargs))), 0, {})

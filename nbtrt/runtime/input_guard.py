@@ -19,7 +19,7 @@ from nbtrt.core.calls import (
     dtype_name,
     number_kind,
 )
-from nbtrt.core.errors import GuardError, InputError, SizeError
+from nbtrt.core.errors import GuardError, InputError, LengthError, SizeError
 from nbtrt.core.structure import LEAF, TreeSpec, flatten, same_value
 from nbtrt.objects.holders import holders_of
 from nbtrt.objects.state import Fingerprint
@@ -248,7 +248,9 @@ class InputGuard:
 
     def _refuse_nesting(self, name: str, value: Any) -> NoReturn:
         came = ", ".join(flatten(value)[1].paths(name)) or "nothing"
-        raise InputError(
+        layout = self.layouts[name]
+        is_length = layout.kind is type(value) is list and len(value) not in (0, len(layout.items))
+        raise (LengthError if is_length else InputError)(
             f"{name} holds {came}, but the module was converted for "
             f"{', '.join(self.layouts[name].paths(name)) or 'an empty one'}. Pass the same "
             "structure, or convert again with this one in the example call."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,11 @@ from nbtrt.objects.views import span
 from nbtrt.runtime.input_guard import CheckedCall
 from nbtrt.shapes.sizes import Size, evaluate
 
+_OVERFLOW = (
+    "A size that depends on data is outside an engine's range, so that part ran in {}. "
+    "To keep it in TensorRT, convert again with such a call as the example."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class EngineStep:
@@ -34,6 +40,15 @@ class EngineStep:
     feeds: tuple[Value | Size, ...]
     results: tuple[str, ...]
     ops: tuple[Op, ...]  # what it stands for; they run in torch if there can be no preview
+    # Sizes that depend on data, each with the least and the most that the engine was built for.
+    # For a call beyond those, the ops run in torch.
+    assumed: tuple[tuple[str, int, int], ...] = ()
+    may_overflow: bool = False  # the like for an ONNX file, where only the feeds' shapes tell
+
+    @functools.cached_property
+    def binds(self) -> list[tuple[str, Any, Any]]:
+        """Each size that depends on data and first shows here, with its result and axis."""
+        return [(size, op.outputs[at], axis) for op in self.ops for size, at, axis in op.binds]
 
     @functools.cached_property
     def inputs(self) -> tuple[str, ...]:
@@ -185,18 +200,34 @@ class Program:
         if isinstance(step, Op):
             self._run_in_torch(step, values, sizes)
             return
+        if not all(low <= sizes[name] <= high for name, low, high in step.assumed):
+            if all(sizes[name] for name, _, _ in step.assumed):  # an empty one costs nothing
+                warnings.warn(_OVERFLOW.format("torch"), stacklevel=2)
+            self._run_ops_of(step, values, sizes)
+            return
+        feeds: list[Any] = self.feed(step, values, sizes)
         try:
-            results = step.engine.run(self.feed(step, values, sizes), profile)
+            if step.may_overflow and not step.engine.takes(feeds, profile):
+                warnings.warn(_OVERFLOW.format("ONNX Runtime on the CPU"), stacklevel=2)
+                results = step.engine.unbounded(self.device, *feeds)
+            else:
+                results = step.engine.run(feeds, profile)
         except MissingKernel:
             if not step.ops:
                 raise
-            values |= {n: x for n, x in self.graph.constants.items() if n not in values}
-            with plain_torch(self.device):
-                for op in step.ops:
-                    self._run_in_torch(op, values, sizes)
+            self._run_ops_of(step, values, sizes)
             return
         for name, result in zip(step.results, results, strict=True):
             values[name] = torch.view_as_complex(result) if name in self._complex else result
+        for size, name, axis in step.binds:
+            sizes[size] = values[name].shape[axis]
+
+    def _run_ops_of(self, step: EngineStep, values: Values, sizes: dict[str, Any]) -> None:
+        weights = (n for n in step.inputs if n not in values and n in self.graph.constants)
+        values |= {name: self.graph.constants[name].to(self.device) for name in weights}
+        with plain_torch(self.device):
+            for op in step.ops:
+                self._run_in_torch(op, values, sizes)
 
     def feed(self, step: EngineStep, values: Values, sizes: Mapping[str, Any]) -> list[Feed]:
         return [

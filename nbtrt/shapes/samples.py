@@ -10,6 +10,8 @@ from nbtrt.core.calls import Call
 from nbtrt.shapes.ranges import Point, Profile, corner
 from nbtrt.shapes.space import ShapeSpace
 
+_BARE = (torch.uint16, torch.uint32, torch.uint64)  # torch holds them, but has few ops for them
+
 
 def made_up(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """For want of an example. 1 is a valid token id, class and mask value alike."""
@@ -28,6 +30,8 @@ def resized(call: Call, shapes: Mapping[str, Sequence[int]]) -> Call:
 def resized_tensor(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     if not tensor.numel():
         return tensor.new_zeros(shape)
+    if tensor.dtype in _BARE:
+        return resized_tensor(tensor.long(), shape).to(tensor.dtype)
     for dim, size in enumerate(shape):
         if size != tensor.shape[dim]:
             index = torch.arange(size, device=tensor.device) % tensor.shape[dim]
@@ -100,6 +104,8 @@ def varied(call: Call, keep_integers: bool = False) -> Call:
 def _varied(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     if not tensor.numel():
         return tensor
+    if tensor.dtype in _BARE:
+        return _varied(tensor.long(), generator).to(tensor.dtype)
     if tensor.is_complex():
         return torch.complex(_varied(tensor.real, generator), _varied(tensor.imag, generator))
     low, high = (float(end) for end in tensor.aminmax())

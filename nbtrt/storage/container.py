@@ -40,10 +40,11 @@ class Writer:
         self._checksums[name] = hashlib.sha256(data).hexdigest()
         return name
 
-    def add_engine(self, plan: bytes, graph: bytes) -> list[str]:
-        stem = f"engines/{self._members}"
-        self._members += 1
-        return [self._put(f"{stem}.plan", plan), self._put(f"{stem}.onnx", graph)]
+    def add_member(self, kind: str, data: bytes) -> str:
+        """A "plan" or an "onnx". A plan and the graph that follows it share a number."""
+        name = f"engines/{self._members}.{kind}"
+        self._members += kind == "onnx"
+        return self._put(name, data)
 
     @staticmethod
     def _identity(tensor: torch.Tensor) -> object:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nbtrt.backend.engine import Engine
+from nbtrt.backend.fallback import OnnxKernel
 from nbtrt.backend.preflight import Target
 from nbtrt.capture import recurrent  # noqa: F401 (these define the ops that a file may name)
 from nbtrt.capture.snapshot import snapshot
@@ -96,10 +97,24 @@ def _restore_sample(data: dict[str, Any], reader: Reader) -> KeptSample:
     return KeptSample(str(data["label"]), inputs, expected, int(data["slack"]))
 
 
-def _describe_op(op: Op) -> dict[str, Any]:
+def _describe_graph(graph: OnnxGraph, writer: Writer) -> dict[str, Any]:
+    return {
+        "onnx": writer.add_member("onnx", graph.proto.SerializeToString()),
+        "weights": {name: writer.add_tensor(x) for name, x in graph.weights.items()},
+    }
+
+
+def _restore_graph(data: dict[str, Any], reader: Reader) -> OnnxGraph:
+    proto = onnx.ModelProto.FromString(reader.member(data["onnx"]))
+    weights = {name: reader.tensor(place) for name, place in data["weights"].items()}
+    return OnnxGraph.from_parts(proto, weights)
+
+
+def _describe_op(op: Op, writer: Writer) -> dict[str, Any]:
+    is_onnx = isinstance(op.target, OnnxKernel)
     return {
         "name": op.name,
-        "target": encode(op.target),
+        "target": _describe_graph(op.target.graph, writer) if is_onnx else encode(op.target),
         "args": encode(op.args),
         "kwargs": encode(op.kwargs),
         "outputs": [None if name in op.unused else name for name in op.outputs],
@@ -115,17 +130,17 @@ def _describe_program(program: Program, writer: Writer) -> dict[str, Any]:
     steps = []
     for step in program.steps:
         if isinstance(step, Op):
-            steps.append(_describe_op(step))
+            steps.append(_describe_op(step, writer))
             needed.update(step.inputs)
             continue
         described = _describe_engine(step, writer)
-        # An engine's torch ops run only if ONNX Runtime lacks a kernel for its preview. They are
-        # saved if that is known to be so, or if their weights are in the file anyway.
+        # An engine's torch ops run if a size leaves its range, or ONNX Runtime lacks a kernel for
+        # its preview. They are saved if that may be, or if their weights are in the file anyway.
         weights = [name for name in step.inputs if name in constants]
         large = (constants[name] for name in weights if constants[name].nbytes > 2**16)
         is_free = all(map(writer.has_tensor, large)) and all(op.is_built_in for op in step.ops)
-        if step.engine.missing_kernel or is_free:
-            described["ops"] = [_describe_op(op) for op in step.ops]
+        if step.assumed or step.binds or step.engine.missing_kernel or is_free:
+            described["ops"] = [_describe_op(op, writer) for op in step.ops]
             needed.update(weights)
         steps.append(described)
     return {
@@ -142,11 +157,11 @@ def _describe_program(program: Program, writer: Writer) -> dict[str, Any]:
 
 def _describe_engine(step: EngineStep, writer: Writer) -> dict[str, Any]:
     spec = step.engine.spec
-    plan, graph = writer.add_engine(step.engine.plan, spec.graph.proto.SerializeToString())
     return {
-        "plan": plan,
-        "onnx": graph,
-        "weights": {name: writer.add_tensor(x) for name, x in spec.graph.weights.items()},
+        "plan": writer.add_member("plan", step.engine.plan),
+        **_describe_graph(spec.graph, writer),
+        "assumed": step.assumed,
+        "may_overflow": step.may_overflow,
         "inputs": [encode(astuple(port)) for port in spec.inputs],
         "outputs": [encode(astuple(port)) for port in spec.outputs],
         "profiles": encode(spec.profiles),
@@ -243,9 +258,14 @@ def _with_saved_state(module: Any, python: dict[str, Any], reader: Reader) -> nn
     return own
 
 
-def _restore_op(data: dict[str, Any]) -> Op:
+def _restore_op(data: dict[str, Any], reader: Reader) -> Op:
     origin = data["site"] and OpOrigin(data["site"][0], data["site"][1], Line(*data["site"][2:]))
-    target = decode({"op": data["target"]["op"]})
+    named = data["target"]
+    target = (
+        OnnxKernel(_restore_graph(named, reader))
+        if "onnx" in named
+        else decode({"op": named["op"]})
+    )
     args, kwargs = decode(data["args"]), decode(data["kwargs"])
     binds = tuple((name, index, axis) for name, index, axis in data["binds"])
     return Op(data["name"], target, args, kwargs, tuple(data["outputs"]), origin, binds)
@@ -255,7 +275,9 @@ def _restore_program(
     data: dict[str, Any], reader: Reader, target: Target, settings: Settings
 ) -> Program:
     steps: list[Step] = [
-        _restore_engine(step, reader, target, settings) if "plan" in step else _restore_op(step)
+        _restore_engine(step, reader, target, settings)
+        if "plan" in step
+        else _restore_op(step, reader)
         for step in data["steps"]
     ]
     graph = Graph(
@@ -280,9 +302,7 @@ def _restore_program(
 def _restore_engine(
     data: dict[str, Any], reader: Reader, target: Target, settings: Settings
 ) -> EngineStep:
-    proto = onnx.ModelProto.FromString(reader.member(data["onnx"]))
-    weights = {name: reader.tensor(place) for name, place in data["weights"].items()}
-    graph = OnnxGraph.from_parts(proto, weights)
+    graph = _restore_graph(data, reader)
     inputs, outputs = (
         tuple(TensorSpec(*decode(p)) for p in data[side]) for side in ("inputs", "outputs")
     )
@@ -291,5 +311,7 @@ def _restore_engine(
         Engine(reader.member(data["plan"]), spec, target, settings),
         decode(data["feeds"]),
         tuple(data["results"]),
-        tuple(map(_restore_op, data["ops"])),
+        tuple(_restore_op(op, reader) for op in data["ops"]),
+        tuple((str(name), int(low), int(high)) for name, low, high in data.get("assumed", ())),
+        bool(data.get("may_overflow")),
     )

@@ -28,6 +28,7 @@ class Segment:
     feeds: tuple[Value | Size, ...]
     results: tuple[str, ...]
     spec: EngineSpec
+    assumed: tuple[tuple[str, int, int], ...] = ()  # see `EngineStep`
 
 
 def instantiate(

@@ -17,6 +17,7 @@ class Fragment:
     sizes: tuple[Size, ...]
     reason: str | None  # why it counts as rewritten
     guards: tuple[Expression, ...]  # it is right for any ranges in which these hold
+    waste: str = ""  # why torch would be quicker
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class Lowering(torch_private.TorchDispatchMode):
             return constant
         is_complex = _is_complex(op, args, kwargs)
         table = registry.FOR_COMPLEX if is_complex else registry.BUILT_IN
-        for rewrite in table.get(op, ()):
+        for rewrite in table.get(op.name(), ()):
             if self._rewrites or not rewrite.reason:
                 result = self._expand(op, rewrite, lambda r=rewrite: r(op, args, kwargs))  # type: ignore[misc]
                 if result is not NotImplemented:

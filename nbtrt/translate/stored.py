@@ -53,4 +53,4 @@ class StoredFragments:
 
 def _encoded(fragment: Fragment) -> list[Any]:
     graph = base64.b64encode(fragment.graph.SerializeToString()).decode()
-    return [graph, *encode([fragment.sizes, fragment.reason, fragment.guards])]
+    return [graph, *encode([fragment.sizes, fragment.reason, fragment.guards, fragment.waste])]

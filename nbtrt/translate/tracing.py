@@ -30,6 +30,7 @@ class Tracing:
         self._symbolic: dict[Size, Any] = {}
         self._meaning: dict[str, Size] = {}
         self._guards: list[Any] = []
+        self._waste: list[str] = []
 
     @property
     def reason(self) -> str | None:
@@ -38,12 +39,13 @@ class Tracing:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        token = tools.BOUNDS.set(self._bounds)
+        token, waste = tools.BOUNDS.set(self._bounds), tools.WASTE.set(self._waste)
         try:
             with self._world.active(), general_shape_rules():
                 yield
         finally:
             tools.BOUNDS.reset(token)
+            tools.WASTE.reset(waste)
 
     def _bounds(self, symbolic: Any) -> tuple[int, int]:
         size = self._size(symbolic)
@@ -113,6 +115,5 @@ class Tracing:
                 raise TypeError(f"it gives {made} in place of {kind}")
             guards += equalities
         graph = self._emitter.finish(tensors)
-        return Fragment(
-            graph, tuple(self._emitter.sizes), reason, tuple(dict.fromkeys(guards + self._guards))
-        )
+        assumed, waste = tuple(dict.fromkeys(guards + self._guards)), next(iter(self._waste), "")
+        return Fragment(graph, tuple(self._emitter.sizes), reason, assumed, waste)

@@ -81,7 +81,9 @@ class Translator:
     def _translate(
         self, op: Op, strategy: TranslationStrategy, converter: Callable[..., Any] | None
     ) -> Fragment:
-        rewrites = not registry.is_disabled(op.target)
+        rewrites = strategy is not TranslationStrategy.AS_IT_IS and not registry.is_disabled(
+            op.target
+        )
         tracing = _tracing(
             self._profiles, rewrites, to_core=strategy is TranslationStrategy.DECOMPOSED
         )

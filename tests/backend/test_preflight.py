@@ -65,7 +65,7 @@ BROKEN = {
     "nothing installed": (Machine(), {}, "pip install tensorrt-rtx"),
     "no driver": (machine(None, driver=None), {}, "no working driver"),
     "CPU torch": (machine(None, torch_cuda=None), {}, "pip install --force-reinstall torch"),
-    "torch too new for the driver": (machine(None, driver=12), {}, "pip install torch==2.9.1"),
+    "torch too new for the driver": (machine(None, driver=12), {}, "a CUDA 12 build"),
     "hidden GPU": (machine(None), {}, "CUDA_VISIBLE_DEVICES"),
     "CUDA 13 wheels, old driver": (
         machine((8, 6), RTX, 12, 12),

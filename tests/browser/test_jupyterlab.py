@@ -28,7 +28,7 @@ class Net(torch.nn.Module):
         while os.path.exists("hang"):
             open("hanging", "w").close()
             time.sleep(0.05)
-        return self.last(self.first(x).lgamma())
+        return self.last(torch.special.bessel_j0(self.first(x)))
 
 model = Net().eval()""",
     "%%trtconvert --shape x 1:2:8,4\nmodel(torch.randn(2, 4))",

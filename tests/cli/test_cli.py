@@ -19,7 +19,7 @@ from tests.helpers import Router, Sandwich
 
 def split():
     print("Loading the weights")
-    return Sandwich(torch.lgamma), torch.ones(2, 4)
+    return Sandwich(torch.special.bessel_j0), torch.ones(2, 4)
 
 def bare():
     return torch.nn.Linear(64, 64)
@@ -88,7 +88,7 @@ def test_a_file_is_imported_by_its_path(cli):
 def test_json_html_and_thresholds(cli):
     report = cli("inspect zoo:split --json --html page.html --min-coverage 0.5 --max-engines 2")
     assert (report["coverage"], report["failures"]) == (pytest.approx(2 / 3), [])
-    assert "aten.lgamma" in Path("page.html").read_text(encoding="utf-8")
+    assert "aten.special_bessel_j0" in Path("page.html").read_text(encoding="utf-8")
     text = cli("convert zoo:split -o m.nbtrt --min-coverage 0.9 --max-engines 1", code=1)
     assert "--min-coverage is 0.9" in text and "--max-engines is 1" in text
     assert not Path("m.nbtrt").exists()
@@ -138,7 +138,7 @@ def test_a_model_that_keeps_its_python(cli):
         ("convert zoo:split", 2, "-o model.nbtrt"),
         ("convert zoo:split -o no/m", 2, "folder that exists"),
         ("convert zoo:split -o m --rename a=b", 2, "--format"),
-        ("convert zoo:split -o m --no-fallback", 3, "aten.lgamma"),
+        ("convert zoo:split -o m --no-fallback", 3, "aten.special_bessel_j0"),
         ("info", 0, "TensorRT"),
     ],
 )

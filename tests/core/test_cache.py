@@ -46,7 +46,8 @@ def test_a_changed_large_weight_is_never_stale():
 
 def test_a_translation_is_reused_only_for_ranges_in_which_it_holds():
     model = Function(lambda x: x.sort().values)
-    fast = nbtrt.convert(model, torch.randn(9), shapes={"x": "2:99"}).with_shapes({"x": "2:9:4000"})
+    fast = nbtrt.convert(model, torch.randn(9), shapes={"x": "2:99"}, fallback=False)
+    fast = fast.with_shapes({"x": "2:9:4000"})
     assert (fast.report.coverage, fast.report.builds) == (1, 1)
     assert_same(fast, model, torch.randn(4000))
 

@@ -34,7 +34,7 @@ class Classifier(nn.Module):
         self.eval()
 
     def forward(self, x, ids, keep):
-        logits = self.last(self.first(x).gather(1, ids).lgamma()) * keep[:, None]
+        logits = self.last(torch.special.bessel_j0(self.first(x).gather(1, ids))) * keep[:, None]
         return Scores(logits, logits.argmax(1), x.exp())
 
 

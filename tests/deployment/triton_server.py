@@ -61,6 +61,11 @@ class Client:
         }
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def serving(repository, scratch):
     home, version = HOME / "pytriton/tritonserver", "{}.{}".format(*sys.version_info)
@@ -84,7 +89,8 @@ def serving(repository, scratch):
         process = subprocess.Popen(command, env=environment, stdout=file, stderr=file)
     try:
         deadline = time.monotonic() + 150
-        while "Started HTTPService" not in (text := log.read_text(errors="replace")):
+        while not is_listening(port):  # the log says so a moment too early
+            text = log.read_text(errors="replace")
             assert process.poll() is None and time.monotonic() < deadline, text[-4000:]
             time.sleep(0.2)
         yield Client(port)

@@ -15,7 +15,7 @@ from nbtrt.pipeline.whole import WholeConversion
 from tests.helpers import Sandwich, twist
 
 OP = Op("op0", None, (), {}, ())
-_, USUAL, DECOMPOSED = TranslationStrategy
+*_, USUAL, DECOMPOSED = TranslationStrategy
 
 
 def test_each_finding_takes_an_op_one_step_back():

@@ -16,7 +16,7 @@ from tests.helpers import assert_same, python
 CELL = """%%trtconvert --shape x 1:8,4
 class Odd(nn.Module):
     def forward(self, x):
-        return (x @ torch.ones(4, 4)).lgamma()
+        return torch.special.bessel_j0(x @ torch.ones(4, 4))
 
 model = Odd().eval()
 model(x)"""
@@ -31,7 +31,7 @@ def test_the_cell_magic(shell):
     assert all(
         words in shell.shown[kind]
         for kind in ("text/plain", "text/html")
-        for words in ("model_trt", "aten.lgamma", "Cell In[")
+        for words in ("model_trt", "aten.special_bessel_j0", "Cell In[")
     )
 
 
@@ -183,7 +183,7 @@ def test_loading_imports_nothing_heavy():
     code = """
         import sys
         from IPython.terminal.interactiveshell import TerminalInteractiveShell
-        shell = TerminalInteractiveShell.instance(simple_prompt=True)
+        shell = TerminalInteractiveShell.instance(simple_prompt=True, term_title=False)
         shell.run_cell("%load_ext nbtrt").raise_error()
         heavy = {"torch", "tensorrt_rtx", "ipywidgets", "matplotlib", "numpy"}
         print(sorted(heavy & sys.modules.keys()))

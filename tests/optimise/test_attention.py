@@ -91,7 +91,7 @@ def test_the_users_choices_outrank_the_restated_mask():
 
 @pytest.mark.parametrize("form", ["padded", "window", "keys", "grouped"])
 def test_restated_attention_runs_in_torch_too(form, monkeypatch):
-    monkeypatch.setitem(nbtrt.rewrites.registry.BUILT_IN, torch.ops.nbtrt.attention.default, [])
+    monkeypatch.setitem(nbtrt.rewrites.registry.BUILT_IN, "nbtrt::attention", [])
     model = Attention(form)
     fast = nbtrt.convert(model, padded(16), shapes=SHAPES, verify=False, cache=False)
     assert rows(fast, "torch") or form == "grouped"

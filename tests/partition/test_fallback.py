@@ -126,8 +126,9 @@ def test_sizes_that_depend_on_data():
     assert_same(fast, bounded, torch.randn(9, 4))
     unbounded = Sandwich(lambda x: x.repeat_interleave((x[:, 0].abs() * 3).long(), 0))
     fast = nbtrt.convert(unbounded, torch.randn(6, 4))
-    assert any("no bound" in row.reason for row in rows(fast, "torch"))
-    assert_same(fast, unbounded, torch.randn(6, 4) * 9)
+    assert len(fast.engines) == 2
+    with pytest.warns(UserWarning, match="outside an engine's range"):
+        assert_same(fast, unbounded, torch.randn(6, 4) * 99)
 
 
 def test_complex_tensors_cross_a_cut():

@@ -74,7 +74,7 @@ def test_a_part_takes_unseen_shapes_in_torch():
     class Filter(Router):
         def forward(self, x):
             return self.warm(
-                x[: int(x[0, 0].abs().clamp(max=8))].repeat(1 + (x[0, 0].item() == 9), 1)
+                x[: int(x[0, 0].abs().clamp(max=8))].repeat(1 + (x[0, 0].item() == 9) * 2, 1)
             )
 
     model = Filter()

@@ -12,7 +12,7 @@ aten = torch.ops.aten
 @pytest.fixture
 def wrong_tanh(monkeypatch, empty_cache):
     wrong = registry.Rewrite(lambda x: (2 * x).sigmoid() * 2.01 - 1, None)
-    monkeypatch.setitem(registry.BUILT_IN, aten.tanh.default, [wrong])
+    monkeypatch.setitem(registry.BUILT_IN, "aten::tanh", [wrong])
 
 
 def test_a_wrong_translation_is_found_with_no_extra_build(wrong_tanh):

@@ -106,7 +106,7 @@ def test_every_blocker_is_listed_at_once(write):
         }"""
     )
     report = nbtrt.analyze(path, shapes={"x": "1:2:4,4,4"})
-    assert {row.module for row in report.ops if row.status == "torch"} == {
+    assert {row.module for row in report.ops if not row.in_engine} == {
         "first",
         "second",
         "third",
@@ -261,7 +261,7 @@ def test_a_value_that_nothing_reads_is_never_blamed(write, idle, opset):
 def test_a_mismatch_that_float32_does_not_cure_is_an_accuracy_error(write):
     path = write("(float[4,4] x) => (float[4,4] y) { z = MatMul(x, x) y = RandomUniformLike(z) }")
     with pytest.raises(AccuracyError, match=r"the file's.*RandomUniformLike.*rtol="):
-        nbtrt.convert(path, precision="fp16")
+        nbtrt.convert(path, precision="fp16", fallback=False)
 
 
 def test_the_notice_promises_no_reasons_where_there_are_none(write):

@@ -13,7 +13,7 @@ import nbtrt
 from nbtrt.ir.quantised import INT4, packed, unpacked
 from nbtrt.precision.layers import Window
 from nbtrt.verify.norms import NormError
-from tests.helpers import DEFAULTS, Function, twist
+from tests.helpers import DEFAULTS, IS_OLDEST_ONNX_RUNTIME, Function, twist
 from tests.plan_figures import figures
 
 PRECISIONS = ("int8", "fp8", "int4")
@@ -76,6 +76,8 @@ def test_what_is_built(precision, dtype, shape):
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_onnx_runtime_reads_the_codes_as_the_preview_does(precision, tmp_path):
     """The preview decodes weights itself, so it would not show codes that are packed wrongly."""
+    if IS_OLDEST_ONNX_RUNTIME and precision == "int8":
+        pytest.skip("its own run of a float16 INT8 graph is 3 % off")
     model, data = nn.Sequential(nn.Linear(96, 48), nn.Linear(48, 33)).eval(), batches(2, 8, 96)
     fast = nbtrt.convert(model, data[0], precision=precision, calibration=data, **LOOSE)
     onnx.checker.check_model(fast.engines[0].onnx, full_check=True)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.edge_values import OPS, differences
-from tests.helpers import Pair, whole
+from tests.helpers import IS_OLDEST_ONNX_RUNTIME, Pair, whole
 
 # docs/accuracy.md lists these.
 KNOWN = {
@@ -10,6 +10,7 @@ KNOWN = {
     "gelu": ("huge or tiny", "infinite"),
     "hardswish": ("huge or tiny",),
     "x ** 0.5": ("infinite",),
+    **dict.fromkeys(("erf", "erfc") if IS_OLDEST_ONNX_RUNTIME else (), ("NaN",)),
 }
 
 

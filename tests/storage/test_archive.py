@@ -26,7 +26,7 @@ from tests.cases import CASES
 from tests.helpers import Function, Router, Sandwich, assert_same, python, twist
 
 X = torch.randn(2, 4)
-MODEL = Sandwich(lambda x: x.erfinv().nan_to_num(0, 0, 0))
+MODEL = Sandwich(lambda x: torch.special.bessel_j0(x).nan_to_num(0, 0, 0))
 
 
 @dataclasses.dataclass
@@ -121,7 +121,7 @@ def test_a_new_process_needs_no_model_and_is_told_what_is_missing(saved, tmp_pat
 def test_the_report_and_the_guards_come_back(saved):
     loaded = nbtrt.load(saved)
     assert (loaded.report.accuracy.passed, loaded.report.shapes) == (True, ({"x": "1:2:8,4"},))
-    assert loaded.report.ops[0].op == "aten.erfinv"
+    assert loaded.report.ops[0].op == "aten.special_bessel_j0"
     with pytest.raises(nbtrt.NbtrtError, match="1 to 8"):
         loaded(torch.ones(9, 4))
     with pytest.raises(nbtrt.NbtrtError, match="original model"):

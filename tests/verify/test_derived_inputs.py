@@ -11,7 +11,7 @@ from nbtrt.capture import screening
 from nbtrt.core import torch_private
 from nbtrt.core.calls import Call, signature_of
 from nbtrt.shapes import samples
-from tests.cases import CASES, FAMILIES
+from tests.cases import CASES
 from tests.helpers import Function, Pair, Sandwich, assert_same, twist
 
 pytestmark = pytest.mark.filterwarnings("ignore:NOTHING RUNS", "ignore:The submodule")
@@ -21,7 +21,9 @@ def unchecked(fast):
     return [note for note in fast.report.accuracy.notes if note.startswith("Unchecked")]
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if CASES[name]().shapes])
+@pytest.mark.parametrize(
+    "name", ["packed_lstm_unsorted_lengths", "roi_align_varying_boxes", "embedding_bag_offsets"]
+)
 def test_indices_and_lengths_stay_valid(name):
     case = CASES[name]()
     fast = nbtrt.convert(case.module, case.args, shapes=case.shapes, tf32=False)

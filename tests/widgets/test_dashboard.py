@@ -3,7 +3,7 @@ import weakref
 
 import pytest
 import torch
-from ipywidgets.widgets.widget import _instances
+from ipywidgets.widgets import widget
 
 import nbtrt
 from nbtrt.core.errors import TuningError
@@ -15,9 +15,14 @@ from nbtrt.widgets.report_html import report_html
 from tests.helpers import Sandwich, assert_same
 
 
+def open_widgets():
+    return len(widget._instances if hasattr(widget, "_instances") else widget.Widget.widgets)
+
+
 @pytest.fixture
 def panel(shell):
-    shell.run("model = Pair(lambda x, y: (torch.cat([x, y], 1) @ torch.ones(8, 3)).lgamma()[2])")
+    shell.run("from torch.special import bessel_j0")
+    shell.run("model = Pair(lambda x, y: bessel_j0(torch.cat([x, y], 1) @ torch.ones(8, 3))[2])")
     shell.run(
         "%%trtconvert --shape x n=3:4:8,4 --shape y n,4\nmodel(torch.rand(4, 4), torch.rand(4, 4))"
     )
@@ -40,7 +45,7 @@ def adopt(panel, number):
 
 def test_search_status_and_tree(panel):
     view = panel.coverage
-    assert view.table.value.index("aten.lgamma") < view.table.value.index("aten.cat")
+    assert view.table.value.index("aten.special_bessel_j0") < view.table.value.index("aten.cat")
     view.search.value = "MATMUL"
     assert "aten.matmul" in view.table.value and "aten.cat" not in view.table.value
     view.search.value, view.status.value = "", "torch"
@@ -159,10 +164,10 @@ def test_sizes_seen_show_against_the_ranges(shell):
 
 
 def test_coverage_leads_with_the_next_step_and_maps_the_model(shell):
-    shell.run("model = Sandwich(torch.lgamma)")
+    shell.run("model = Sandwich(torch.special.bessel_j0)")
     shell.run("%trtconvert model(x)")
     view = shell.panel.coverage
-    assert "This op (aten.lgamma) splits the model into 2 engines" in view.overview.value
+    assert "This op (aten.special_bessel_j0) splits the model into 2 engines" in view.overview.value
     assert "first: 53.3% of FLOPs, in TensorRT fp32" in view.overview.value
     view.overview.receive({"action": "search", "value": "first"})
     assert "<code>first</code>" in view.table.value and "<code>last</code>" not in view.table.value
@@ -203,9 +208,9 @@ def test_a_tuning_that_accepts_nothing_shows_its_trials_and_binds_nothing(shell)
 
 def test_running_again_closes_the_old_widgets(shell):
     shell.run("%trtconvert model(x)")
-    first, count = shell.panel, len(_instances)
+    first, count = shell.panel, open_widgets()
     shell.run("%trtconvert model(x)")
-    assert (first.widget.comm, len(_instances)) == (None, count)
+    assert (first.widget.comm, open_widgets()) == (None, count)
 
 
 def test_five_thousand_ops_take_no_more_widgets_and_little_html():
@@ -218,10 +223,10 @@ def test_five_thousand_ops_take_no_more_widgets_and_little_html():
     )
     counts = []
     for report in (module.report, dataclasses.replace(module.report, ops=rows)):
-        before = len(_instances)
+        before = open_widgets()
         module._converted.report = report
         dashboard = Dashboard(workbench.Workbench("m", module, {}))
-        counts.append(len(_instances) - before)
+        counts.append(open_widgets() - before)
         assert len(dashboard.html()) < 400_000
         dashboard.close()
     assert counts[0] == counts[1]

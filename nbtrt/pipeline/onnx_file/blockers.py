@@ -29,8 +29,11 @@ class BlockerSearch:
     types: dict[str, int]
     measure: Measure
 
-    def run(self, failure: BuildFailure) -> dict[str, tuple[str, str]]:
-        """For each refused node, the stage that refused it and TensorRT's message."""
+    def run(self, failure: BuildFailure, until: Collection[str]) -> dict[str, tuple[str, str]]:
+        """For each refused node, the stage that refused it and TensorRT's message.
+
+        It stops early at one of the nodes in `until`.
+        """
         blocked: dict[str, tuple[str, str]] = {}
         nodes = self.whole.graph.proto.graph.node
         rest = list(dict.fromkeys(map(owner_of, nodes)))
@@ -49,6 +52,8 @@ class BlockerSearch:
                 culprit = self._bisect(rest, parse_only=found.stage == "parse")
                 sure = {culprit: (found.stage, found.message)}
             blocked |= sure
+            if any(owner in until for owner in sure):
+                break
             rest = [owner for owner in rest if owner not in sure]
             found = self._failure(rest, parse_only=False)
         return blocked

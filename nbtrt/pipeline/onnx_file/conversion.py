@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import functools
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from nbtrt.backend.build_context import BuildContext
+from nbtrt.backend.fallback import RANDOM
 from nbtrt.capture.sandbox import Outcome
 from nbtrt.core.errors import (
     AccuracyError,
@@ -23,32 +25,46 @@ from nbtrt.core.report import Report, unfused_attention_notice
 from nbtrt.core.report_rows import OpRow, SegmentRow
 from nbtrt.core.structure import flatten
 from nbtrt.ir import flops
-from nbtrt.ir.assignment import Assignment, Decision, Refusal
+from nbtrt.ir.assignment import Assignment, Decision, Refusal, TranslationStrategy
+from nbtrt.ir.engine_spec import Corners
 from nbtrt.ir.graph import Op
 from nbtrt.partition import rows
+from nbtrt.partition.refusals import TOO_SMALL
 from nbtrt.pipeline.accuracy_fallback import ProgramConversion
 from nbtrt.pipeline.diagnosis import Diagnosis
+from nbtrt.pipeline.module_source import NOTHING_CONVERTED
 from nbtrt.pipeline.onnx_file import measuring
+from nbtrt.pipeline.onnx_file.expansions import reason_to_expand
 from nbtrt.pipeline.onnx_file.file import OnnxFile
-from nbtrt.pipeline.onnx_file.planner import FilePlanner
+from nbtrt.pipeline.onnx_file.planner import GIVE_VALUES, FilePlanner, is_expanded
+from nbtrt.pipeline.onnx_file.shape_inputs import at_corner, ranges_of
+from nbtrt.pipeline.onnx_file.splitting import Stage, node_of
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.sharing import memory_for
 from nbtrt.pipeline.source import ModelSource
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.input_guard import InputGuard
+from nbtrt.runtime.program import EngineStep, Step
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.translate.assembly import Segment
 from nbtrt.verify.checking import AccuracyAccumulator, VerificationInputs
-from nbtrt.verify.reference import Sample
+from nbtrt.verify.reference import Sample, run_original
 from nbtrt.verify.tolerance import rounding_of
 
 _NOT_COMPUTING = ("Constant", "Identity", "Shape")
-_CURE = "Replace the node, or convert the torch model, whose ops can stay in torch."
-_FLOAT64 = Refusal("it works in float64, which TensorRT would narrow unseen")
+_CURE = "Replace the node, or convert the torch model, whose ops nbtrt can often rewrite."
+_RANDOM = Refusal(
+    "it draws random numbers, and the result can be checked only if torch draws them",
+    "With verify=False it stays in the engine.",
+)
+_FLOAT64 = Refusal(
+    "it works in float64, which TensorRT would narrow unseen",
+    "If float32 is enough, pass narrow_float64=True (--narrow-float64).",
+)
 
 
 class FileConversion(ProgramConversion):
-    """If any node is blocked it raises, or with `report_only` gives a result with no engine."""
+    """If blocked nodes cannot run outside, it raises, or with `report_only` gives no steps."""
 
     planner: FilePlanner
 
@@ -68,11 +84,18 @@ class FileConversion(ProgramConversion):
         with context.stage("translate"):
             self._prepared = self._prepare(source, space)
             self.inputs = self._prepared.inputs_to_check(None) if self._prepared else None
+            self._check_at_ends_of(ranges_of(self._file, settings.input_values))
             feeds = functools.partial(
                 _feeds, self._file, self._prepared, self.inputs, self._notices, context.progress
             )
             self.planner = FilePlanner(
-                context, self._file, source.example, space, feeds, self.memory.passes
+                context,
+                self._file,
+                source.example,
+                space,
+                feeds,
+                self.memory.passes,
+                settings.fallback and self._prepared is not None,
             )
         if self.inputs:
             self.inputs.notes.insert(0, f"The reference is {self._file.name} in ONNX Runtime.")
@@ -91,8 +114,18 @@ class FileConversion(ProgramConversion):
             return None
         return PreparedModel.of(source, self.context.settings, space)
 
+    def _check_at_ends_of(self, ranges: dict[str, Corners]) -> None:
+        if not (ranges and self._prepared and self.inputs):
+            return
+        example = self._prepared.example
+        for label, which in (("the least input_values", 0), ("the greatest input_values", 2)):
+            call = at_corner(self._file, example.call, ranges, which)
+            self.inputs.ready.append(
+                Sample(label, call, example.point, run_original(self._file, call))
+            )
+
     def first_assignment(self) -> Assignment:
-        graph = self.planner.graph
+        graph, settings = self.planner.graph, self.context.settings
         wide = {name for name, kind in graph.types.items() if kind.dtype is torch.float64}
         at_the_ends = wide & {*graph.inputs, *graph.needed_at_end}
         if wide and not at_the_ends:
@@ -100,13 +133,16 @@ class FileConversion(ProgramConversion):
                 "The graph has float64 inside. TensorRT narrows it to float32; the CPU preview "
                 "does not."
             )
-        decisions = {
-            op: Decision().in_torch(_FLOAT64)
-            if at_the_ends.intersection((*op.inputs, *op.results))
-            else Decision(pin=self._pin_reason(op), rewrite=self.planner.rewrites.get(op.name, ""))
-            for op in graph.ops
-        }
-        return Assignment(self.context.settings.precision).changed(decisions)
+
+        def decision(op: Op) -> Decision:
+            if at_the_ends.intersection((*op.inputs, *op.results)):
+                return Decision().in_torch(_FLOAT64)
+            if node_of(op).op_type in RANDOM and settings.verify and settings.fallback:
+                return Decision().in_torch(_RANDOM)
+            expansion = (TranslationStrategy.DECOMPOSED,) * bool(reason_to_expand(node_of(op)))
+            return Decision((TranslationStrategy.USUAL, *expansion), pin=self._pin_reason(op))
+
+        return Assignment(settings.precision).changed({op: decision(op) for op in graph.ops})
 
     def _pin_reason(self, op: Op) -> str:
         settings = self.context.settings
@@ -137,12 +173,9 @@ class FileConversion(ProgramConversion):
             self.plan.assignment,
         )
         for found in diagnosis.findings:
-            if (
-                found.op.origin and not assignment[found.op].is_narrowed
-            ):  # float32 is the last resort
-                raise self.too_inaccurate(
-                    sample, mismatch, f"{found.op.origin.op} at {found.op.origin.line}"
-                )
+            is_last = not (assignment[found.op].is_narrowed or self.context.settings.fallback)
+            if (at := found.op.origin) and (is_last or not assignment[found.op].in_engine):
+                raise self.too_inaccurate(sample, mismatch, f"{at.op} at {at.line}")
         return diagnosis
 
     def too_inaccurate(self, sample: Sample, mismatch: str, where: str) -> AccuracyError:
@@ -152,51 +185,85 @@ class FileConversion(ProgramConversion):
         )
 
     def report(self, compiled: CompiledModel) -> Report:
-        op_rows, name = self._rows(), self._file.name
-        if blockers := [row for row in op_rows if row.status == "torch"]:
-            summary = (
-                f"{sum(row.count for row in blockers)} node(s) of {name} cannot run in TensorRT"
-            )
+        work, name = self._work(), self._file.name
+        op_rows = self._rows(work)
+        outside = [row for row in op_rows if not row.in_engine]
+        if outside and not self.plan.steps:
+            count, why = sum(row.count for row in outside), "ONNX Runtime cannot load the file"
+            why = why if self._prepared is None else "fallback is off"
+            summary = f"{count} node(s) of {name} cannot run in TensorRT, and {why}"
             if not self._report_only:
-                raise UnsupportedError("\n".join([f"{summary}:", *(r.in_full() for r in blockers)]))
-            self._notices.append(
-                f"{summary}. They are listed as torch, but a file has no torch to fall back on."
-            )
+                raise UnsupportedError("\n".join([f"{summary}:", *(r.in_full() for r in outside)]))
+            self._notices.append(f"{summary}.")
+        elif self._prepared is None and not (self._report_only or self.context.target.gpu):
+            self._check_that_it_runs(compiled)
+        elif outside and not compiled.body.engines:
+            self._notices.append(NOTHING_CONVERTED)
         if layers := self.plan.unfused_attention:
             self._notices.append(unfused_attention_notice(layers, self.planner.recipe.is_narrow))
-        segments = tuple(
-            SegmentRow(
-                "tensorrt",
-                sum(row.count for row in op_rows),
-                sum(row.flops for row in op_rows),
-                name,
-                name,
-                tuple(port.name for port in engine.spec.inputs),
-                tuple(port.name for port in engine.spec.outputs),
-                len(engine.plan),
-                engine.activation_bytes,
-            )
-            for engine in compiled.body.engines
-        )
+        pairs = zip(self.planner.stages, self.plan.steps, strict=False)
+        segments = tuple(_segment_row(stage, step, work) for stage, step in pairs)
         return Report(name, op_rows, segments, notices=tuple(self._notices), ranking=self.ranking())
 
-    def _rows(self) -> tuple[OpRow, ...]:
-        graph, shapes = self.planner.graph, measuring.known_shapes(self._file, self.guard.space)
-        work = {
-            op: flops.flops(
-                str(op.target),
-                *(
-                    [shapes[n] for n in side if n in shapes]
-                    for side in (op.target.node.input, op.results)
-                ),
+    def _check_that_it_runs(self, compiled: CompiledModel) -> None:
+        try:
+            for engine in compiled.body.engines if self.context.settings.verify else ():
+                engine.start()
+        except ExecutionError as error:
+            raise UnsupportedError(
+                f"TensorRT builds {self._file.name}, but with no GPU it could not be run. {error} "
+                "Convert it on a GPU; or pass verify=False (--no-verify), and save it for one."
+            ) from None
+
+    def _work(self) -> dict[Op, float]:
+        shapes = measuring.known_shapes(self._file, self.guard.space)
+
+        def work(op: Op) -> float:
+            sides = (
+                [shapes[n] for n in side if n in shapes] for side in (node_of(op).input, op.results)
             )
+            with contextlib.suppress(IndexError):  # a guessed shape may lack the axes of a product
+                return flops.flops(str(op.target), *sides)
+            return 0.0
+
+        return {op: work(op) for op in self.planner.graph.ops}
+
+    def _rows(self, work: dict[Op, float]) -> tuple[OpRow, ...]:
+        graph, assignment = self.planner.graph, self.plan.assignment
+        reasons = {
+            op: reason_to_expand(node_of(op))
+            if is_expanded(assignment, op)
+            else self.planner.rewriter.reasons.get(op.name, "")
             for op in graph.ops
         }
-        return tuple(
-            replace(row, cure=_CURE) if row.status == "torch" else row
-            for row in rows.op_rows(graph, self.plan.assignment, work)
-            if row.status == "torch" or row.op not in _NOT_COMPUTING
+        marked = assignment.changed(
+            {op: replace(assignment[op], rewrite=reasons[op]) for op in reasons}
         )
+        cures = (_RANDOM.cure, _FLOAT64.cure, GIVE_VALUES, TOO_SMALL.cure)
+        return tuple(
+            row
+            if row.in_engine
+            else replace(row, status="onnxruntime", cure=row.cure if row.cure in cures else _CURE)
+            for row in rows.op_rows(graph, marked, work)
+            if row.op not in _NOT_COMPUTING or not (row.in_engine or row.reason == TOO_SMALL.reason)
+        )
+
+
+def _segment_row(stage: Stage, step: Step, work: dict[Op, float]) -> SegmentRow:
+    engine = step.engine if isinstance(step, EngineStep) else None
+    origins = [op.origin for op in stage.ops if op.origin and op.origin.op not in _NOT_COMPUTING]
+    ends = [" in ".join(filter(None, (origin.op, origin.module))) for origin in origins] or ["-"]
+    return SegmentRow(
+        "tensorrt" if engine else "onnxruntime",
+        len(origins),
+        sum(work[op] for op in stage.ops),
+        ends[0],
+        ends[-1],
+        stage.inputs,
+        stage.results,
+        len(engine.plan) if engine else 0,
+        engine.activation_bytes if engine else None,
+    )
 
 
 def _feeds(
@@ -212,4 +279,5 @@ def _feeds(
         raise UnsupportedError(
             f'Low precision is judged by running the file. {notices[0]} Use precision="fp32".'
         )
-    return (file.feed(call) for call, _ in prepared.calls_to_measure(inputs, None, label, progress))
+    values = measuring.values_of(file, [port.name for port in segment.spec.inputs])
+    return (values(call) for call, _ in prepared.calls_to_measure(inputs, None, label, progress))

@@ -16,14 +16,15 @@ import onnx.inliner
 import onnx.version_converter
 import torch
 
-from nbtrt.backend.emulation import with_explicit_rounding
-from nbtrt.backend.preview import Session, to_numpy
+from nbtrt.backend.fallback import SeededSession
+from nbtrt.backend.preview import from_numpy, to_numpy
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import FileError, UnsupportedError, first_line
 from nbtrt.core.files import as_path
-from nbtrt.ir.onnx_graph import OPSET, TORCH_TYPES, OnnxGraph
+from nbtrt.ir.onnx_graph import HELD_TYPES, OPSET, TORCH_TYPES, OnnxGraph
 from nbtrt.ir.quantised import FP8
 
+_FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 _MODELOPT_FP8 = {f"TRT_FP8{op}": op for op in ("QuantizeLinear", "DequantizeLinear")}
 
 
@@ -34,6 +35,17 @@ class OnnxFile:
     name: str
     graph: OnnxGraph
     output_ranks: dict[str, int] = field(default_factory=dict)  # as run; a file need not say
+    reference: OnnxFile | None = None  # as it was before it was narrowed, to give the results
+
+    def narrowed(self) -> OnnxFile:
+        """With float32 wherever it has float64, also at its ends."""
+        graph = self.graph.without_inner_shapes()
+        for tensor in [t for t in graph.proto.graph.initializer if t.data_type == _DOUBLE]:
+            weight = graph.constant(tensor).float()
+            graph.proto.graph.initializer.remove(tensor)
+            graph.add_constant(tensor.name, weight)
+        _narrow(graph.proto.graph)
+        return OnnxFile(self.name, graph, reference=self)
 
     @functools.cached_property
     def arguments(self) -> dict[str, onnx.ValueInfoProto]:
@@ -47,8 +59,8 @@ class OnnxFile:
         return found
 
     @functools.cached_property
-    def session(self) -> Session:
-        return Session(with_explicit_rounding(self.graph))
+    def session(self) -> SeededSession:
+        return SeededSession(self.graph)
 
     def feed(self, call: Call) -> dict[str, np.ndarray]:
         return {value.name: to_numpy(call.tensors[name]) for name, value in self.arguments.items()}
@@ -59,20 +71,48 @@ class OnnxFile:
         return inspect.Signature([inspect.Parameter(name, kind) for name in self.arguments])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        results = self.session.run(self.feed(Call(self.signature, args, kwargs)))
-        pairs = list(zip(self.graph.proto.graph.output, results, strict=True))
+        call, file = Call(self.signature, args, kwargs), self.reference or self
+        if self.reference:
+            typed = zip(call.tensors.values(), map(dtype_of, file.arguments.values()), strict=True)
+            call = call.with_tensors(x.to(dtype) for x, dtype in typed)
+        results = file.session.run(file.feed(call))
+        pairs = list(zip(self.graph.proto.graph.output, map(from_numpy, results), strict=True))
         self.output_ranks |= {value.name: x.dim() for value, x in pairs}
-        typed = [x.to(dtype_of(value)) for value, x in pairs]
-        return typed[0] if len(typed) == 1 else tuple(typed)
+        outputs = [x.to(dtype_of(value)) for value, x in pairs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _narrow(graph: onnx.GraphProto) -> None:
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type == _DOUBLE:
+            value.type.tensor_type.elem_type = _FLOAT
+    for tensor in (*graph.initializer, *(attribute.t for attribute in attributes)):
+        if tensor.data_type == _DOUBLE:
+            array = onnx.numpy_helper.to_array(tensor).astype("float32")
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    for attribute in attributes:
+        if attribute.name in ("to", "dtype") and attribute.i == _DOUBLE:
+            attribute.i = _FLOAT
+        if attribute.HasField("g"):
+            _narrow(attribute.g)
 
 
 def dtype_of(value: onnx.ValueInfoProto) -> torch.dtype:
-    if value.type.tensor_type.elem_type not in TORCH_TYPES:
+    if value.type.tensor_type.elem_type not in HELD_TYPES:
         raise FileError(
-            f"{value.name} is not a tensor of numbers, and an engine takes and returns only those. "
-            "Export the model without strings, sequences or maps."
+            f"{value.name} is {_kind_of(value)}, and a module takes and "
+            "returns only tensors of the usual numbers. Export the model without strings, "
+            "sequences, maps or quantised codes at its ends."
         )
-    return TORCH_TYPES[value.type.tensor_type.elem_type]
+    return HELD_TYPES[value.type.tensor_type.elem_type]
+
+
+def _kind_of(value: onnx.ValueInfoProto) -> str:
+    code = value.type.tensor_type.elem_type
+    if code and code in onnx.TensorProto.DataType.values():
+        return onnx.TensorProto.DataType.Name(code).lower()
+    return "no tensor"
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> list[int | str]:

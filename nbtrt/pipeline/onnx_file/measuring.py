@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+import numpy as np
 import onnx
+import torch
 from onnx import TensorProto, helper
 
 from nbtrt.backend.emulation import with_explicit_rounding
@@ -60,8 +63,35 @@ def shapes_from_runs(
     )
     probe.set_nodes([*graph.node, *(helper.make_node("Shape", [n], [f"{n}/shape"]) for n in names)])
     session = Session(with_explicit_rounding(probe))
-    runs = (session.run(file.feed(samples.resized(example, shapes))) for shapes in inputs)
-    return [{name: tuple(x.tolist()) for name, x in zip(names, run, strict=True)} for run in runs]
+
+    def run(shapes: dict[str, Shape]) -> list[torch.Tensor]:
+        """Lengths and indices among the inputs may have to follow the new sizes."""
+        *likely, last = *samples.refitted(example, shapes), samples.resized(example, shapes)
+        for call in reversed(likely):
+            with contextlib.suppress(ExecutionError):
+                return session.run(file.feed(call))
+        return session.run(file.feed(last))
+
+    return [{n: tuple(x.tolist()) for n, x in zip(names, run(s), strict=True)} for s in inputs]
+
+
+def values_of(file: OnnxFile, names: Sequence[str]) -> Callable[[Call], dict[str, np.ndarray]]:
+    """A function that gives these tensors of the file on a call."""
+    probe = file.graph.copy()
+    graph, given = probe.proto.graph, {value.name for value in probe.proto.graph.input}
+    if not (inner := [name for name in names if name not in given]):
+        return lambda call: {n: x for n, x in file.feed(call).items() if n in names}
+    del graph.output[:]
+    graph.output.extend(map(helper.make_empty_tensor_value_info, inner))
+    probe.set_nodes(list(graph.node))
+    session = Session(with_explicit_rounding(probe))
+
+    def values(call: Call) -> dict[str, np.ndarray]:
+        feed = file.feed(call)
+        found = feed | dict(zip(inner, session.run_raw(feed), strict=True))
+        return {name: found[name] for name in names}
+
+    return values
 
 
 def _inferred(file: OnnxFile, shapes: dict[str, Shape], guess: bool) -> dict[str, Shape]:
@@ -105,9 +135,51 @@ def _values(model: OnnxGraph, guess: bool) -> dict[str, onnx.ValueInfoProto]:
 
 
 def element_types(file: OnnxFile) -> dict[str, int]:
-    guessed = _values(file.graph.copy(), guess=True)
-    types = {name: value.type.tensor_type.elem_type for name, value in guessed.items()}
-    return types | {name: kind for name, kind in file.graph.element_types().items() if kind}
+    """Where ONNX's inference stops, ONNX Runtime is asked; failing that, they are guessed."""
+    inferred = {name: kind for name, kind in file.graph.element_types().items() if kind}
+    graph = file.graph.proto.graph
+    unknown = [n for node in graph.node for n in node.output if n and n not in inferred]
+    if not unknown:
+        return inferred
+    try:
+        return inferred | _types_in_onnx_runtime(file.graph, unknown)
+    except ExecutionError:
+        guessed = _values(file.graph.copy(), guess=True)
+        return {
+            name: value.type.tensor_type.elem_type for name, value in guessed.items()
+        } | inferred
+
+
+def _types_in_onnx_runtime(model: OnnxGraph, names: Sequence[str]) -> dict[str, int]:
+    probe = model.copy()
+    del probe.proto.graph.output[:]
+    probe.proto.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    kinds = Session(probe, optimise=False).output_types
+    found = {name: re.fullmatch(r"tensor\((\w+)\)", kind) for name, kind in kinds.items()}
+    return {
+        name: TensorProto.DataType.Value(kind[1].upper()) for name, kind in found.items() if kind
+    }
+
+
+def declared_types(model: OnnxGraph, element_types: Mapping[str, int]) -> dict[str, onnx.TypeProto]:
+    """Of sequences too, and with shapes as far as inference reaches."""
+    found = {
+        name: helper.make_tensor_type_proto(kind, None) for name, kind in element_types.items()
+    }
+    graph = onnx.shape_inference.infer_shapes(model.proto).graph
+    found |= {x.name: helper.make_tensor_type_proto(x.data_type, x.dims) for x in graph.initializer}
+    values = (*graph.output, *graph.value_info, *graph.input)
+    return found | {
+        v.name: v.type for v in values if v.type.tensor_type.elem_type or v.name not in found
+    }
+
+
+def inferred_dims(file: OnnxFile, shapes: dict[str, Shape]) -> dict[str, list[int | str]]:
+    """A size that does not follow from those of the inputs is a name."""
+    model = file.graph.without_inner_shapes()
+    for value, shape in zip(model.proto.graph.input, shapes.values(), strict=True):
+        set_shape(value, shape)
+    return {name: declared_shape(value) for name, value in _values(model, False).items()}
 
 
 def set_shape(value: onnx.ValueInfoProto, shape: Sequence[int | str]) -> None:

@@ -1,43 +1,50 @@
-"""Makes one engine of an ONNX file. With no torch model behind it, nothing can fall back."""
+"""Makes engines of an ONNX file. Nodes that TensorRT refuses run in ONNX Runtime between them."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
-import onnx
 import torch
+from onnx import TensorProto
 
 from nbtrt import optimise
 from nbtrt.backend.build_context import BuildContext
 from nbtrt.backend.builder import BuildFailure
+from nbtrt.backend.engine import Engine
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import UnsupportedError
-from nbtrt.ir.assignment import Assignment
-from nbtrt.ir.engine_spec import EngineSpec, TensorSpec
+from nbtrt.ir.assignment import Assignment, Finding, Refusal, TranslationStrategy
 from nbtrt.ir.graph import Op, Value
-from nbtrt.ir.onnx_edit import Edit
-from nbtrt.ir.onnx_graph import ONNX_TYPES, TORCH_TYPES, OnnxGraph
-from nbtrt.ir.provenance import node_name, op_names_in
-from nbtrt.optimise import qdq
+from nbtrt.ir.onnx_graph import TORCH_TYPES, OnnxGraph
 from nbtrt.partition.planner import Activations, Passes, Plan, Planner, step_of
 from nbtrt.partition.refusals import blamed
-from nbtrt.pipeline.onnx_file import measuring, pools
-from nbtrt.pipeline.onnx_file.blockers import BlockerSearch, owner_of
-from nbtrt.pipeline.onnx_file.file import OnnxFile, declared_shape, dtype_of, upgrade
+from nbtrt.partition.stages import SMALLEST_ENGINE
+from nbtrt.pipeline.onnx_file import measuring
+from nbtrt.pipeline.onnx_file.blockers import BlockerSearch
+from nbtrt.pipeline.onnx_file.cutting import Cutter
+from nbtrt.pipeline.onnx_file.file import OnnxFile
 from nbtrt.pipeline.onnx_file.nodes import read_graph
+from nbtrt.pipeline.onnx_file.rewriting import Rewriter
+from nbtrt.pipeline.onnx_file.shape_inputs import ranges_of
+from nbtrt.pipeline.onnx_file.splitting import Flow, Stage, node_of
 from nbtrt.precision.census import PrecisionCensus
-from nbtrt.shapes.ranges import corner
+from nbtrt.runtime.program import Step
 from nbtrt.shapes.space import ShapeSpace
 from nbtrt.translate.assembly import Segment
-from nbtrt.translate.fragments import Untranslatable
+
+_NOT_AT_ENDS = (None, torch.float64, torch.int16)
+_HEAVY = ("Conv", "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention", "Loop", "Scan")
+GIVE_VALUES = (
+    "If an input's values are that shape, give their ranges: --input-values NAME=8:32:64,8:32:64."
+)
+Built = tuple[Segment, Engine | BuildFailure, PrecisionCensus, OnnxGraph]
 
 
 class FilePlanner(Planner):
-    """A plan has one step, or none if any node is blocked."""
+    """Without `can_run_outside`, a plan has one step, or none if any node is blocked."""
 
-    can_fall_back = False
+    can_fall_back = False  # for the sake of accuracy, as an op of torch's can
 
     def __init__(
         self,
@@ -47,134 +54,182 @@ class FilePlanner(Planner):
         space: ShapeSpace,
         activations: Activations,
         passes: Passes,
+        can_run_outside: bool,
     ) -> None:
         self.types = measuring.element_types(file)
         super().__init__(context, read_graph(file, self.types), activations, passes)
-        self._file, self._example, self._space = file, example, space
-        self._measure = functools.partial(measuring.measure, file, example, space)
-        self.rewrites: dict[str, str] = {}  # by op name, with the reason
-        self._model = self._with_standard_qdq(self._named_and_rewritten())
+        values = ranges_of(file, context.settings.input_values)
+        self._file, self._can_run_outside = file, can_run_outside
+        self._cutter = cutter = Cutter(file, example, space, self.types, values)
+        self.rewriter = Rewriter(
+            file, self.graph.ops, space, self.types, cutter.measure, self.recipe.is_low_precision
+        )
+        self._outputs = [value.name for value in self.graph.outputs]
+        self._built: dict[Hashable, Built] = {}
+        self.stages: list[Stage] = []  # of the last plan
 
     def plan(self, assignment: Assignment) -> Plan:
-        ops, builder = self.graph.ops, self.context.builder
-        segment = self._segment(ops, list(self._file.graph.proto.graph.output))
-        # Judging a precision is slow, so the parser is asked first.
-        refused = builder.parse(segment.spec) if self.recipe.is_low_precision else None
+        ops = self.graph.ops
+        assignment = assignment.changed(
+            {op: replace(assignment[op], is_too_small=False) for op in ops}
+        )
         while True:
-            spec = segment.spec if refused else self.spec_to_build(assignment, segment)
-            made, census = refused or self.context.make_engine(spec), PrecisionCensus(spec.graph)
-            assignment = self.with_built_precisions(assignment, ops, census)
-            if isinstance(made, BuildFailure):
-                found = BlockerSearch(builder, spec, self.types, self._measure).run(made)
-                if not (blocked := [op for op in ops if op.name in found]):
-                    raise UnsupportedError(
-                        f"TensorRT refuses {self._file.name}, though none of its nodes: "
-                        f"{made.message}. Check the types of its inputs and outputs."
+            flow = self._flow(assignment)
+            is_whole = all(assignment[op].in_engine for op in ops)
+            whole = Stage(tuple(ops), (), True, tuple(self.graph.inputs), tuple(self._outputs))
+            self.stages = [whole] if is_whole else flow.stages()
+            if not is_whole and (moved := self._moved_out(assignment, flow)) is not assignment:
+                assignment = moved
+                continue
+            steps: dict[Stage, Step] = {}
+            findings, unfused = list[Finding](), 0
+            for stage in (stage for stage in self.stages if stage.in_engine):
+                segment, made, census, graph = self._build(assignment, stage, flow, is_whole)
+                assignment = self.with_built_precisions(assignment, stage.ops, census)
+                if isinstance(made, BuildFailure):
+                    findings += self._blamed(assignment, segment, graph, made, flow)
+                else:
+                    steps[stage] = replace(
+                        step_of(segment, made),
+                        may_overflow=bool(self._cutter.values) or not is_whole,
                     )
-                assignment = assignment.amended(blamed(op, *found[op.name]) for op in blocked)
-            if not all(assignment[op].in_engine for op in ops):
-                return Plan(assignment, ())
-            if not isinstance(made, BuildFailure):
-                return Plan(assignment, [step_of(segment, made)], census.unfused_attention)
+                    unfused += census.unfused_attention
+            if not findings:
+                break
+            assignment = assignment.amended(findings)
+        self._built.clear()
+        if not (is_whole or self._can_run_outside):
+            return Plan(assignment, ())
+        return Plan(
+            assignment, [steps.get(s) or self._cutter.outside(s) for s in self.stages], unfused
+        )
+
+    def _flow(self, assignment: Assignment) -> Flow:
+        outside = {op for op in self.graph.ops if not assignment[op].in_engine}
+        return Flow(self.graph.ops, self.graph.inputs, self._outputs, outside)
+
+    def _moved_out(self, assignment: Assignment, flow: Flow) -> Assignment:
+        """With the nodes that must follow their neighbours out; itself if there are none."""
+        engines = [stage for stage in self.stages if stage.in_engine]
+        found = [*self._shaped_by_data(flow), *(f for s in engines for f in self._at_ends(s, flow))]
+        if found := [finding for finding in found if assignment[finding.op].in_engine]:
+            return assignment.changed({f.op: assignment[f.op].in_torch(f.refusal) for f in found})
+        small = [op for stage in engines if self._is_too_small(stage) for op in stage.ops]
+        if not (small and self._can_run_outside):
+            return assignment
+        return assignment.changed({op: replace(assignment[op], is_too_small=True) for op in small})
+
+    @staticmethod
+    def _is_too_small(stage: Stage) -> bool:
+        kinds = [node_of(op).op_type for op in stage.ops]
+        return len(kinds) < SMALLEST_ENGINE and not any(h in kind for kind in kinds for h in _HEAVY)
+
+    def _shaped_by_data(self, flow: Flow) -> Iterator[Finding]:
+        floats = {name for name, kind in self.graph.types.items() if kind.dtype.is_floating_point}
+        for op, name in flow.shaped_by.items():
+            maker = [flow.makers[name]] if name in flow.makers else []
+            sources = {name} | {n for each in self.graph.upstream(maker) for n in each.inputs}
+            cure = GIVE_VALUES * floats.isdisjoint(sources.intersection(self.graph.inputs))
+            reason = "its result's shape depends on values, and an engine's must follow from shapes"
+            yield Finding(op, Refusal(reason, cure, f"it depends on {name}"), True)
+
+    def _at_ends(self, stage: Stage, flow: Flow) -> Iterator[Finding]:
+        """Nodes that would hand an engine, or take from it, what cannot pass its ends."""
+        ends = (*stage.inputs, *stage.results)
+        odd = {name for name in ends if TORCH_TYPES.get(self.types.get(name, 0)) in _NOT_AT_ENDS}
+        for op in (*stage.ops, *stage.repeated) if odd else ():
+            for name in sorted(odd.intersection((*flow.reads(op), *node_of(op).output))):
+                code = self.types.get(name)
+                kind = TensorProto.DataType.Name(code).lower() if code else "no tensor"
+                yield Finding(op, Refusal(f"{name} is {kind}, which cannot pass an engine's ends"))
+
+    def _build(self, assignment: Assignment, stage: Stage, flow: Flow, is_whole: bool) -> Built:
+        ops = (*stage.ops, *stage.repeated)
+        key = (
+            stage,
+            *((assignment[op].strategies, assignment[op].pin, assignment[op].spared) for op in ops),
+        )
+        if key in self._built:
+            return self._built[key]
+        # Room beyond the sizes seen may not suit the nodes, and then those sizes must do.
+        is_open = not (is_whole or flow.unbounded.isdisjoint(stage.inputs))
+        for unbounded in [flow.unbounded] * is_open + [set()]:
+            segment = self._segment(assignment, None if is_whole else ops, stage.results, unbounded)
+            # Judging a precision is slow, so the parser is asked first.
+            refused = self.recipe.is_low_precision and self.context.builder.parse(segment.spec)
+            spec = segment.spec if refused else self.spec_to_build(assignment, segment)
+            made = refused or self.context.make_engine(spec)
+            if not isinstance(made, BuildFailure) or made.stage == "parse":
+                break
+        self._built[key] = segment, made, PrecisionCensus(spec.graph), spec.graph
+        return self._built[key]
+
+    def _blamed(
+        self,
+        assignment: Assignment,
+        segment: Segment,
+        graph: OnnxGraph,
+        failure: BuildFailure,
+        flow: Flow,
+    ) -> list[Finding]:
+        own, spec = set(segment.ops), segment.spec.with_graph(graph)
+        # The builder names no node for these, and a search would take a build for each guess.
+        shaped = [finding for finding in self._shaped_by_data(flow) if finding.op in own]
+        if shaped and failure.stage != "parse":
+            return shaped
+        waiting = {op.name: op for op in segment.ops if len(assignment[op].strategies) > 1}
+        # A fusion that fails names no node, and a search would end at the last one in it.
+        fused = [op for op in waiting.values() if node_of(op).op_type.startswith("Conv")]
+        if fused and failure.stage == "build" and "convolution" in failure.message:
+            return [blamed(op, failure.stage, failure.message) for op in fused]
+        search = BlockerSearch(self.context.builder, spec, self.types, self._cutter.measure)
+        named = search.run(failure, until=waiting.keys())
+        # What another form may cure is first tried in that form, with the nodes that are like it.
+        for name in named.keys() & waiting.keys():
+            kind = node_of(waiting[name]).op_type
+            named |= {n: named[name] for n, op in waiting.items() if node_of(op).op_type == kind}
+        if found := [blamed(op, *named[op.name]) for op in segment.ops if op.name in named]:
+            return found
+        if not segment.ops:
+            raise UnsupportedError(
+                f"TensorRT refuses {self._file.name}, though none of its nodes: "
+                f"{failure.message}. Check the types of its inputs and outputs."
+            )
+        return [blamed(op, failure.stage, failure.message) for op in segment.ops]
 
     def parsed(self, assignment: Assignment) -> Assignment | None:
-        ops = self.graph.ops
-        segment = self._segment(ops, list(self._file.graph.proto.graph.output))
-        is_whole = all(assignment[op].in_engine for op in ops)
-        return assignment if is_whole and not self.context.builder.parse(segment.spec) else None
+        if not all(assignment[op].in_engine for op in self.graph.ops):
+            return None
+        segment = self._segment(assignment, None, self._outputs)
+        return None if self.context.builder.parse(segment.spec) else assignment
 
     def segment(self, assignment: Assignment, ops: Sequence[Op], results: Sequence[str]) -> Segment:
-        """`ops` must begin at the inputs, as any prefix of the one engine does."""
         # What no output depends on may have been pruned, and is at fault for nothing.
         ends = self.graph.needed_at_end
         live = self.graph.upstream(op for op in self.graph.ops if ends.intersection(op.results))
         needed = ends.union(*(op.inputs for op in live))
-        results = [name for name in results if name in needed]
-        shapes = measuring.shapes_from_runs(
-            self._file, self._example, results, [self._example.shapes]
-        )[0]
-        outputs = [
-            onnx.helper.make_tensor_value_info(
-                name, ONNX_TYPES[self.graph.types[name].dtype], [None] * len(shapes[name])
-            )
-            for name in results
-        ]
-        return self._segment(ops, outputs)
+        return self._segment(assignment, ops, [name for name in results if name in needed])
 
     def tuned(self, graph: OnnxGraph) -> OnnxGraph:
         # RTX's passes rest on shapes and conventions that only a torch model's graph is sure of.
         return optimise.tuned(graph, for_rtx=False) if self.recipe.is_low_precision else graph
 
-    def _segment(self, ops: Sequence[Op], outputs: Sequence[onnx.ValueInfoProto]) -> Segment:
-        model, space = self._model.copy(), self._space
-        graph, ranks = model.proto.graph, self._file.output_ranks
-        del graph.output[:]
-        graph.output.extend(outputs)
-        ports, declared = [], {value.name: value for value in graph.input}
-        for value in graph.output:
-            rank = ranks.get(value.name, len(declared_shape(value)))
-            ports.append(TensorSpec(value.name, dtype_of(value), (-1,) * rank))
-            value.type.tensor_type.ClearField("shape")
-            if value.name in declared:  # one value cannot have two declarations
-                value.CopyFrom(declared[value.name])
-        inputs = tuple(map(_input, graph.input))
-        dynamic = {
-            name: port for name, port in zip(space.axes, inputs, strict=True) if -1 in port.shape
-        }
-        profiles = []
-        for profile in space.profiles if dynamic else ():
-            low, opt, high = (space.shapes_at(corner(profile, c)) for c in ("min", "opt", "max"))
-            profiles.append({port.name: (low[n], opt[n], high[n]) for n, port in dynamic.items()})
-        model = optimise.simplified(model) if self.recipe.is_low_precision else model
-        spec = EngineSpec(model, inputs, tuple(ports), tuple(profiles))
-        feeds = tuple(map(Value, self.graph.inputs))
-        return Segment(tuple(ops), feeds, tuple(value.name for value in outputs), spec)
-
-    def _named_and_rewritten(self) -> OnnxGraph:
-        model, reasons = self._file.graph.copy(), {}
-        graph = model.proto.graph
-        for op, node in zip(self.graph.ops, graph.node, strict=True):
-            node.name = node_name(op.name, node.op_type)
-            if why := pools.reason_to_rewrite(node):
-                reasons[op.name] = why, node.input[0]
-        shapes: Any = self._space.axes.values()  # none is a sum
-        for value, axes in zip(graph.input, shapes, strict=True):
-            measuring.set_shape(value, axes)
-        del graph.value_info[:]
-        if not (reasons or self.recipe.is_low_precision):
-            return model
-        self._upgrade(model)
-        shapes = self._measure({source for _, source in reasons.values()})
-        nodes: list[onnx.NodeProto] = []
-        for node in model.proto.graph.node:
-            made: list[onnx.NodeProto] | Untranslatable = [node]
-            if owner_of(node) in reasons and pools.reason_to_rewrite(node):
-                dtype = TORCH_TYPES.get(self.types.get(node.input[0], 0), torch.float32)
-                made = pools.rewritten(model, node, dtype, shapes[node.input[0]])
-                if not isinstance(made, Untranslatable):
-                    self.rewrites[owner_of(node)] = reasons[owner_of(node)][0]
-            nodes += [node] if isinstance(made, Untranslatable) else made
-        model.set_nodes(nodes)
-        return model
-
-    def _with_standard_qdq(self, model: OnnxGraph) -> OnnxGraph:
-        if not model.has("DequantizeLinear"):
-            return model
-        edit = Edit(model)
-        done = qdq.standardise(edit)
-        self.rewrites |= {op_names_in(node)[0]: why for node, why in done.items()}
-        return edit.finish().without_inner_shapes() if done else model
-
-    def _upgrade(self, model: OnnxGraph) -> None:
-        if not upgrade(model, self._file.name):
-            return
-        # A node that the upgrade adds belongs to the node that follows it.
-        owner = self.graph.ops[-1].name if self.graph.ops else ""
-        for index, node in reversed(list(enumerate(model.proto.graph.node))):
-            node.name = node.name or node_name(owner, f"upgrade{index}")
-            owner = owner_of(node)
+    def _segment(
+        self,
+        assignment: Assignment,
+        ops: Sequence[Op] | None,
+        results: Sequence[str],
+        unbounded: set[str] | None = None,
+    ) -> Segment:
+        expanded = frozenset(op.name for op in self.graph.ops if is_expanded(assignment, op))
+        model = self.rewriter.model(expanded, ops is None)
+        spec = self._cutter.engine(model, ops, results, unbounded or ())
+        spec = spec.with_graph(self.rewriter.with_wide_integers(spec.graph))
+        if self.recipe.is_low_precision:
+            spec = spec.with_graph(optimise.simplified(spec.graph))
+        feeds = tuple(Value(port.name) for port in spec.inputs)
+        return Segment(tuple(self.graph.ops if ops is None else ops), feeds, tuple(results), spec)
 
 
-def _input(value: onnx.ValueInfoProto) -> TensorSpec:
-    shape = tuple(size if isinstance(size, int) else -1 for size in declared_shape(value))
-    return TensorSpec(value.name, dtype_of(value), shape)
+def is_expanded(assignment: Assignment, op: Op) -> bool:
+    return assignment[op].strategies[:1] == (TranslationStrategy.DECOMPOSED,)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from nbtrt.backend.build_context import BuildContext
+from nbtrt.backend.preview import from_numpy
 from nbtrt.core.calls import Call, dtype_name
 from nbtrt.core.errors import OptionError, ShapeError
 from nbtrt.core.files import as_path
@@ -22,6 +23,7 @@ from nbtrt.ir.quantised import INT8
 from nbtrt.pipeline.examples import private_call
 from nbtrt.pipeline.onnx_file.conversion import FileConversion
 from nbtrt.pipeline.onnx_file.file import OnnxFile, declared_shape, dtype_of, read_onnx
+from nbtrt.pipeline.onnx_file.shape_inputs import at_corner, ranges_of
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.source import Baseline, ModelSource
 from nbtrt.runtime.compiled import CompiledModel
@@ -64,11 +66,16 @@ class OnnxSource(ModelSource):
 
 
 def open_onnx(
-    path: str | os.PathLike[str] | OnnxFile, args: Any, kwargs: Any, shapes: Any
+    path: str | os.PathLike[str] | OnnxFile, args: Any, kwargs: Any, shapes: Any, settings: Settings
 ) -> OnnxSource:
     file = path if isinstance(path, OnnxFile) else OnnxFile(as_path(path).name, read_onnx(path))
+    if settings.narrow_float64 and file.reference is None:
+        file = file.narrowed()
+    for value in (*file.graph.proto.graph.input, *file.graph.proto.graph.output):
+        dtype_of(value)  # raises if torch cannot hold it
     if args is None and not kwargs:
         call = Call(file.signature, _made_up_inputs(file, _profiles(file, shapes)), {})
+        call = at_corner(file, call, ranges_of(file, settings.input_values), 1)
     else:
         call = _given_inputs(file, args, kwargs)
     return OnnxSource(file, [call], name=file.name)
@@ -154,6 +161,12 @@ def _made_up_inputs(file: OnnxFile, profiles: list[dict[str, Spec]]) -> tuple[to
     return tuple(tensors)
 
 
+def _tensor_of(array: np.ndarray) -> torch.Tensor | None:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.astype("float32")).bfloat16()
+    return from_numpy(array) if array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1 else None
+
+
 def _given_inputs(file: OnnxFile, args: Any, kwargs: Any) -> Call:
     names = {value.name: name for name, value in file.arguments.items()}
     args = (args,) if isinstance(args, np.ndarray) else args
@@ -163,7 +176,10 @@ def _given_inputs(file: OnnxFile, args: Any, kwargs: Any) -> Call:
     tensors = []
     for name, value in file.arguments.items():
         tensor, dims = given[name], declared_shape(value)
-        tensor = torch.from_numpy(tensor.copy()) if isinstance(tensor, np.ndarray) else tensor
+        if isinstance(tensor, np.ndarray | np.generic):
+            tensor = _tensor_of(np.array(tensor))
+        if file.reference and isinstance(tensor, torch.Tensor) and tensor.dtype is torch.float64:
+            tensor = tensor.float()
         fits = isinstance(tensor, torch.Tensor) and tensor.dtype is dtype_of(value)
         if fits and value.type.tensor_type.HasField("shape"):
             fits = len(dims) == tensor.dim() and all(

@@ -1,0 +1,24 @@
+"""Bags of one length. torch would flatten them, and the graph could not tell them from ragged."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+
+
+def gathered_and_reduced(function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """None for any other call."""
+    if function is not F.embedding_bag:
+        return None
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    indices, weights = given["input"], given.get("per_sample_weights")
+    if indices.dim() != 2 or any(given.get(n) is not None for n in ("max_norm", "padding_idx")):
+        return None
+    rows = F.embedding(indices, given["weight"])
+    rows = rows if weights is None else rows * weights.unsqueeze(-1)
+    return _REDUCTIONS[given.get("mode", "mean")](rows, 1)

@@ -1,0 +1,32 @@
+"""Norms that update their running statistics, with that write spelt out.
+
+Their schemas do not declare it, so a traced graph would lose it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+_SWITCHES = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
+
+
+def with_explicit_update(function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """None for any other call."""
+    if function not in _SWITCHES:
+        return None
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    x, running = given["input"], (given["running_mean"], given["running_var"])
+    if not given[_SWITCHES[function]] or any(each is None for each in running):
+        return None
+    dims = [*([0] if function is F.batch_norm else []), *range(2, x.dim())]
+    spread, mean = torch.var_mean(x, dims, keepdim=True)
+    others = [0, *range(2, x.dim())]
+    for kept, new in zip(running, (mean, spread), strict=True):
+        kept.copy_(kept + (new.mean(others) - kept) * given["momentum"])
+    return function(**given | {"running_mean": None, "running_var": None})

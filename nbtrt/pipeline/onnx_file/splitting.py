@@ -1,0 +1,116 @@
+"""Splits a file's nodes into as few engines as their dependencies allow, and the rest.
+
+TensorRT must know a shape before it runs, so a shape cannot come in as a tensor. Nodes that compute
+from shapes and constants alone are therefore repeated in each stage that reads them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from onnx import NodeProto
+
+from nbtrt.backend.fallback import RANDOM
+from nbtrt.ir.graph import Op
+from nbtrt.ir.onnx_graph import reads, subgraphs
+
+# The inputs whose values give a node's results their shapes.
+_SHAPING = {
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "Upsample", "OneHot"), (1,)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "Compress", "AffineGrid", "CenterCropPad"), (1,)),
+    **dict.fromkeys(("ConstantOfShape", "NonZero", "Unique"), (0,)),
+    **dict.fromkeys(("HannWindow", "HammingWindow", "BlackmanWindow"), (0,)),
+    "Range": (0, 1, 2),
+    "Slice": (1, 2, 3, 4),
+    "Pad": (1, 3),
+    "Resize": (2, 3),
+    "NonMaxSuppression": (0, 1, 2, 3, 4),
+}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Nodes that run together. `repeated` are those that it computes again from shapes."""
+
+    ops: tuple[Op, ...]
+    repeated: tuple[Op, ...]
+    in_engine: bool
+    inputs: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+def node_of(op: Op) -> NodeProto:
+    return op.target.node
+
+
+class Flow:
+    """What each value depends on, given the nodes that run outside the engines."""
+
+    def __init__(
+        self, ops: Sequence[Op], inputs: Collection[str], outputs: Sequence[str], outside: set[Op]
+    ) -> None:
+        self._outputs, self._outside = outputs, outside
+        self.makers = {name: op for op in ops for name in node_of(op).output if name}
+        self._known = {*inputs, *self.makers}  # as against constants, and names in subgraphs
+        needed, self.ops = set(outputs), list[Op]()
+        for op in reversed(ops):
+            if needed.intersection(node_of(op).output):
+                self.ops.append(op)
+                needed.update(self.reads(op))
+        self.ops.reverse()
+        self.data = set(inputs)  # values that depend on more than shapes
+        self.unbounded: set[str] = set()  # values whose shapes depend on such values
+        self.shaped_by: dict[Op, str] = {}  # the nodes at which that begins, each with the value
+        for op in self.ops:
+            self._follow(op, node_of(op), self.reads(op))
+
+    def reads(self, op: Op) -> list[str]:
+        return [name for name in dict.fromkeys(reads(node_of(op))) if name in self._known]
+
+    def _follow(self, op: Op, node: NodeProto, read: list[str]) -> None:
+        places = (1,) if node.op_type.startswith("Reduce") else _SHAPING.get(node.op_type, ())
+        shaping = [name for at, name in enumerate(node.input) if at in places and name in self.data]
+        if shaping:
+            self.shaped_by[op] = shaping[0]
+        if shaping or self.unbounded.intersection(read) or (subgraphs(node) and read):
+            self.unbounded.update(node.output)
+        reads_data = node.op_type not in ("Shape", "Size") and self.data.intersection(read)
+        if reads_data or op in self._outside or node.op_type in RANDOM:
+            self.data.update(node.output)
+
+    def _is_repeated(self, op: Op) -> bool:
+        return self.data.isdisjoint(node_of(op).output)
+
+    def stages(self) -> list[Stage]:
+        """Each node runs as early as it can: outside, then in an engine, and so on by turns."""
+        ready: dict[str, int] = {}
+        turns: dict[int, list[Op]] = defaultdict(list)
+        last_random = 0
+        for op in self.ops:
+            node = node_of(op)
+            turn = max((ready.get(name, 0) for name in self.reads(op)), default=0)
+            if not self._is_repeated(op) or set(node.output).intersection(self._outputs):
+                turn = max(turn, last_random) if node.op_type in RANDOM else turn
+                turn += turn % 2 == (op in self._outside)
+                last_random = turn if node.op_type in RANDOM else last_random
+                turns[turn].append(op)
+            ready |= dict.fromkeys(node.output, turn)
+        read_later, stages = set(self._outputs), []
+        for turn, ops in sorted(turns.items(), reverse=True):
+            repeated = tuple(self._repeated_for(ops))
+            made = {name for op in (*ops, *repeated) for name in node_of(op).output}
+            read = (name for op in (*repeated, *ops) for name in self.reads(op))
+            inputs = tuple(dict.fromkeys(name for name in read if name not in made))
+            results = tuple(n for op in ops for n in node_of(op).output if n and n in read_later)
+            stages.append(Stage(tuple(ops), repeated, turn % 2 == 1, inputs, results))
+            read_later.update(inputs)
+        return stages[::-1]
+
+    def _repeated_for(self, ops: Sequence[Op]) -> Iterator[Op]:
+        own, needed = set(ops), {name for op in ops for name in self.reads(op)}
+        for op in reversed(self.ops):
+            if op not in own and self._is_repeated(op) and needed.intersection(node_of(op).output):
+                needed.update(self.reads(op))
+                yield op
