@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
+import inspect
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
@@ -61,7 +61,7 @@ class _TagLines(TorchFunctionMode):
         was_in_op, self.is_in_op = self.is_in_op, not _fixes_a_count(name)
         try:
             with torch_private.tagging_new_nodes({LINE_KEY: len(self.lines) - 1}):
-                is_numpy = torch_private.is_numpy_in_torch(sys._getframe(1))
+                is_numpy = torch_private.is_numpy_in_torch(inspect.currentframe())
                 run = as_numpy_would if is_numpy else _traced_call
                 return self.sizes.call(func, args, kwargs or {}, run)
         finally:

@@ -416,7 +416,8 @@ def numpy_in_torch() -> Any:
 
 
 def is_numpy_in_torch(frame: Any) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("torch._numpy")
+    """Whether the frame's caller is."""
+    return str(frame.f_back.f_globals.get("__name__")).startswith("torch._numpy")
 
 
 @functools.cache
