@@ -190,12 +190,12 @@ def _check_torch(machine: Machine) -> None:
             "(in Docker, start the container with --gpus all) until nvidia-smi lists the GPU."
         )
     elif machine.torch_cuda is None:
-        pin = "" if machine.driver_cuda >= 13 else "==2.9.1"
-        problem = (
-            "This machine has an NVIDIA GPU, but torch is a CPU-only build. "
-            f"Run: pip install --force-reinstall torch{pin} (on Windows, take a CUDA build from "
-            "pytorch.org)."
+        cure = (
+            "Run: pip install --force-reinstall torch"
+            if machine.driver_cuda >= 13 and machine.system == "Linux"  # what PyPI's torch needs
+            else f"Take a CUDA {machine.driver_cuda} build of torch from pytorch.org."
         )
+        problem = f"This machine has an NVIDIA GPU, but torch is a CPU-only build. {cure}"
     elif machine.torch_cuda > machine.driver_cuda:
         problem = (
             f"torch is built for CUDA {machine.torch_cuda}, but the driver stops at CUDA "

@@ -65,6 +65,7 @@ BROKEN = {
     "nothing installed": (Machine(), {}, "pip install tensorrt-rtx"),
     "no driver": (machine(None, driver=None), {}, "no working driver"),
     "CPU torch": (machine(None, torch_cuda=None), {}, "pip install --force-reinstall torch"),
+    "CPU torch, old driver": (machine(None, driver=12, torch_cuda=None), {}, "a CUDA 12 build"),
     "torch too new for the driver": (machine(None, driver=12), {}, "a CUDA 12 build"),
     "hidden GPU": (machine(None), {}, "CUDA_VISIBLE_DEVICES"),
     "CUDA 13 wheels, old driver": (
