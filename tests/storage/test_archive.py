@@ -96,6 +96,20 @@ def test_a_file_of_format_4_always_opens():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:The plans were built")
+@pytest.mark.parametrize("kind", ["onnx", "assumed"])
+def test_a_file_of_format_4_with_sizes_from_data_always_opens(kind):
+    loaded = nbtrt.load(Path(__file__).with_name(f"format_4_{kind}.nbtrt"))
+
+    def gives(rows):
+        x, size = (torch.ones(1, 2), [rows, 2]) if kind == "onnx" else (torch.ones(2, 2), [rows, 0])
+        return loaded(x, torch.tensor(size)).tolist() == [[4, 6]] * rows
+
+    assert gives(7)
+    with pytest.warns(UserWarning, match="outside an engine's range"):
+        assert gives(500)
+
+
 def test_a_new_process_needs_no_model_and_is_told_what_is_missing(saved, tmp_path):
     nbtrt.convert(Sandwich(twist), X).save(tmp_path / "op")
     nbtrt.convert(Function(lambda x: Answer(x @ x.t())), X).save(tmp_path / "class")
