@@ -36,11 +36,12 @@ def _about(blockers: Sequence[OpRow], report: Report) -> str:
     subject, s = (
         (f"These {count:,} ops ({names})", "") if count > 1 else (f"This op ({names})", "s")
     )
-    effect = (
-        f"split{s} the model into {report.engine_count} engines"
-        if report.engine_count > 1 and not report.parts
-        else f"keep{s} {percent(1 - report.flop_coverage)} of the FLOPs out of TensorRT"
-    )
+    if report.engine_count > 1 and not report.parts:
+        effect = f"split{s} the model into {report.engine_count} engines"
+    elif report.flop_coverage < 1:
+        effect = f"keep{s} {percent(1 - report.flop_coverage)} of the FLOPs out of TensorRT"
+    else:
+        effect = f"stay{s} out of TensorRT"
     first = groups[0][0]
     where = f" at {first.source}" if first.source else f" in {first.module}" * bool(first.module)
     start = f"Start with {first.op}{where}" if count > 1 else f"It runs{where or ' outside'}"

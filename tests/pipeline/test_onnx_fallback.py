@@ -65,6 +65,7 @@ def test_a_size_from_data_is_right_past_the_range_seen(write):
     x = torch.randn(1, 4)
     fast = nbtrt.convert(path, (x, torch.tensor([6, 4])), tf32=False)
     assert [row.op for row in rows(fast, "onnxruntime")] == ["Expand"]
+    assert fast.report.next_step.startswith("This op (Expand) stays out of TensorRT.")
     agrees(fast, path, x, torch.tensor([9, 4]))
     with pytest.warns(UserWarning, match="outside an engine's range"):
         agrees(fast, path, x, torch.tensor([500, 4]))
