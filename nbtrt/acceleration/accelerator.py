@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbtrt.acceleration import whole_run
+from nbtrt.acceleration import ranges, whole_run
 from nbtrt.acceleration.forms import Form, add_call, key_of
 from nbtrt.acceleration.sites import SiteConverter, SiteResult, chosen_modules
 from nbtrt.acceleration.watching import Seen, Watcher
@@ -147,6 +147,7 @@ class Accelerator:
         )
         tried: set[Site] = set()
         used: set[str] = set()
+        known: set[str] = set()
         while seen:
             site = min(
                 seen, key=lambda s: (bool(s.path) + s.path.count("."), s.method == "forward")
@@ -172,11 +173,13 @@ class Accelerator:
                 )
             with log_capture.collect(log):
                 self._look_inside(site, [form for form, _ in result.failed], tried, seen)
+            known.update(name for form in forms for name in ranges.names_in(form.calls[0]))
             yield site, result
         if unused := self.shapes.keys() - used:
             raise ShapeError(
                 f"A shape is given for {min(unused)}, but no part has an input or an axis of that "
-                "name. An axis takes a range such as '1:16'; the report lists each part's axes."
+                f"name. Choose among {', '.join(sorted(known))}. An axis takes one range, such as "
+                "'1:16'."
             )
 
     def _look_inside(self, site: Site, forms: list[Form], tried: set[Site], seen: Seen) -> None:

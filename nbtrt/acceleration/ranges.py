@@ -28,6 +28,12 @@ def space_of(calls: Sequence[Call], wanted: Mapping[str, Spec], used: set[str]) 
     return _with_a_profile_for_decoding(space, calls)
 
 
+def names_in(call: Call) -> set[str]:
+    """Of the inputs, and of the axes that have a name even where they never varied."""
+    learnt = learn([call.shapes], in_full=True)
+    return {*learnt, *(axis.name for spec in learnt.values() for axis in spec if axis.name)}
+
+
 def _applies(key: str, spec: Spec, learnt: Mapping[str, Spec]) -> bool:
     return with_axes_set(learnt, {key: spec}).keys() == learnt.keys()
 

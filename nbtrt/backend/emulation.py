@@ -1,7 +1,7 @@
-"""Shows float16 and bfloat16 on a CPU: computes in float32, and rounds after every node.
+"""Edits that make ONNX Runtime compute low precisions on a CPU as the graph says.
 
-ONNX Runtime lacks most bfloat16 kernels, and runs float16 chains in float32 without rounding in
-between, which would hide an overflow.
+It lacks most bfloat16 kernels, and runs float16 chains in float32 without rounding in between,
+which would hide an overflow. So those are computed in float32, and rounded after every node.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ from __future__ import annotations
 import onnx_ir as ir
 import torch
 
-from nbtrt.ir.onnx_edit import Edit, Node, attribute, dtype_of, only_reader, onnx_type
+from nbtrt.ir.onnx_edit import Edit, Node, Value, attribute, dtype_of, only_reader, onnx_type
 from nbtrt.ir.onnx_graph import LOW, MOVING, ONNX_TYPES, OnnxGraph, mentioned_types
 from nbtrt.ir.quantised import dequantise
 from nbtrt.optimise.attention import find_scores
 
 _LOW_TYPES = {ONNX_TYPES[dtype] for dtype in LOW}
 _FLOAT = ONNX_TYPES[torch.float32]
+_WEIGHTS_ZERO_POINT = {"MatMulInteger": 3, "DynamicQuantizeMatMul": 3, "MatMulIntegerToFloat": 5}
 
 
 def with_explicit_rounding(model: OnnxGraph) -> OnnxGraph:
@@ -62,6 +63,31 @@ def with_float_weights(model: OnnxGraph) -> OnnxGraph:
                 if node.outputs[0].is_graph_output()
                 else weight,
             )
+    return edit.finish()
+
+
+def with_unsigned_weights(model: OnnxGraph) -> OnnxGraph:
+    """Without VNNI, ONNX Runtime saturates a product of uint8 and int8, but not of two uint8."""
+    if not model.has(*_WEIGHTS_ZERO_POINT):
+        return model
+    edit = Edit(model)
+
+    def unsigned(node: Node, codes: Value | None) -> Value:
+        if (tensor := edit.tensor(codes)) is not None or codes is None:
+            moved = torch.tensor(128) if tensor is None else tensor.int() + 128
+            return edit.constant(f"{node.name}/unsigned", moved.to(torch.uint8))
+        wide = edit.cast_before(node, codes, torch.int64)
+        return edit.cast_before(
+            node, edit.before(node, "Add", wide, torch.tensor(128)), torch.uint8
+        )
+
+    for node in [node for node in edit.graph if node.op_type in _WEIGHTS_ZERO_POINT]:
+        activations, weights = map(dtype_of, node.inputs[:2])
+        if weights is torch.int8 and activations is not torch.int8:
+            zero = _WEIGHTS_ZERO_POINT[node.op_type]
+            node.resize_inputs(max(len(node.inputs), zero + 1))
+            for index in (1, zero):
+                node.replace_input_with(index, unsigned(node, node.inputs[index]))
     return edit.finish()
 
 

@@ -10,7 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from nbtrt.backend.emulation import with_explicit_rounding, with_float_weights
+from nbtrt.backend.emulation import (
+    with_explicit_rounding,
+    with_float_weights,
+    with_unsigned_weights,
+)
 from nbtrt.core import interrupts
 from nbtrt.core.errors import ExecutionError, first_line
 from nbtrt.ir.engine_spec import EngineSpec, Feed, TensorSpec
@@ -57,9 +61,12 @@ class Session:
     def __init__(self, graph: OnnxGraph, optimise: bool = True) -> None:
         import onnxruntime as ort
 
+        graph = with_unsigned_weights(graph)
         if graph.has("DequantizeLinear"):
             # Its integer kernels round otherwise than Q/DQ says, and on some CPUs they overflow.
             graph, optimise = with_float_weights(graph), False
+        # A fusion moves the last bits, which turns near-ties between the codes of a quantiser.
+        optimise = optimise and not graph.has("DynamicQuantizeLinear", "Round")
         self._run_options = ort.RunOptions
         options = ort.SessionOptions()
         options.log_severity_level = 4

@@ -22,9 +22,9 @@ def next_step(report: Report) -> str:
     if blockers:
         return _about(blockers, report)
     if report.precision == "fp32" and report.engine_count:
-        return "Nothing is left in torch. Try fp16, which halves the weights and fuses attention."
-    is_fixed = not (report.parts or any(":" in spec for p in report.shapes for spec in p.values()))
-    if is_fixed and report.engine_count:
+        return "Every op is in an engine. Try fp16, which halves the weights and fuses attention."
+    profiles = [*report.shapes, *(profile for part in report.parts for profile in part.shapes)]
+    if report.engine_count and not any(":" in spec for p in profiles for spec in p.values()):
         return "It takes only the example's shapes. If real calls vary, give its axes ranges."
     return "Nothing holds it back. %trttune weighs other precisions and profiles against it."
 

@@ -21,7 +21,7 @@ def standardise(edit: Edit) -> dict[str, str]:
     for node in edit.nodes("QuantizeLinear"):
         done |= dict.fromkeys(_shift(edit, node), _SHIFTED)
     for node in edit.nodes("DequantizeLinear"):
-        if why := _recode(edit, node):
+        if why := _recode(edit, node) or _decode_in_floats(edit, node):
             done[node.name or ""] = why
     for node in edit.nodes("QuantizeLinear", "DequantizeLinear"):
         if _even_out_blocks(edit, node):
@@ -97,6 +97,25 @@ def _recode(edit: Edit, node: Node) -> str | None:
     node.resize_inputs(2)
     node.replace_input_with(0, edit.codes(f"{node.name}/codes", centred.to(torch.int8), kind))
     return "its zero point is subtracted from the codes"
+
+
+def _decode_in_floats(edit: Edit, node: Node) -> str | None:
+    """Of codes that no Q has made, such as the rows of an embedding table."""
+    codes, found = node.inputs[0], _parameters(edit, node)
+    if codes is None or found is None or found[0].numel() > 1 or edit.tensor(codes) is not None:
+        return None
+    is_byte = codes.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+    is_taken = codes.dtype == ir.DataType.INT8 and not found[1].any()
+    if is_taken or not is_byte or made_by(codes, "QuantizeLinear"):
+        return None
+    scale, zero = (x.reshape(()).to(dtype_of(node.outputs[0]) or found[0].dtype) for x in found)
+    centred = edit.before(node, "Sub", edit.cast_before(node, codes, scale.dtype), zero)
+    node.op_type = "Mul"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    node.replace_input_with(0, centred)
+    node.replace_input_with(1, edit.constant(f"{node.name}/scale", scale))
+    return "TensorRT takes no zero point; its codes are decoded as floats"
 
 
 def _even_out_blocks(edit: Edit, node: Node) -> bool:

@@ -48,7 +48,9 @@ class Diagnosis:
 
     findings: Sequence[Finding] = ()
     note: str | None = None  # with no findings, why the result is right after all
-    expected: Any = None  # with a note, torch's result given the engines' choices at near-ties
+    expected: Any = (
+        None  # with a note, what to measure the error from, if not the original's result
+    )
     drifting: Op | None = None  # with neither, the first op that is too far off
 
 
@@ -230,7 +232,9 @@ class MismatchLocator:
             origin
             and f"{origin.op} at {origin.line} is decided by near-ties, which count as equal."
         )
-        return Diagnosis(note=note or "", expected=expected)
+        # A quantiser's near-ties turn in every call, so what they add is the error to report.
+        is_noise = any(quantises(op, self.graph) or _quantises_dynamically(op) for op in ties)
+        return Diagnosis(note=note or "", expected=None if is_noise else expected)
 
     def _floats_differ(self, real: Replay, exposed: Replay) -> bool:
         """Whether the engines disagree with their exposed forms before any near-tie is reached."""
@@ -269,6 +273,10 @@ def quantises(op: Op, graph: Graph) -> bool:
     is_pair = str(op.target) == "dequantizelinear" and op.target.is_pair
     is_rounding = is_pair or op.target is torch.ops.nbtrt.fake_quantise.default
     return is_rounding and op.inputs[0] not in graph.constants
+
+
+def _quantises_dynamically(op: Op) -> bool:
+    return str(op.target).startswith("dynamicquantize")
 
 
 def _is_stepped(op: Op, graph: Graph) -> bool:

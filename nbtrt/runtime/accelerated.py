@@ -82,8 +82,9 @@ class Acceleration:
         problems = [problem for at, problem in self.misses if at == site]
         if not problems:
             warnings.warn(
-                f"{site} runs in torch for this call. {miss.problem} nbtrt.analyze() counts the "
-                "misses; %trtcoverage lists them, and can widen the ranges.",
+                f"In {self.report.model}, {site} runs in torch for this call. {miss.problem} "
+                "nbtrt.analyze() counts the misses; %trtcoverage lists them, and can widen the "
+                "ranges.",
                 stacklevel=2,
             )
         is_listed = miss.problem in problems or len(problems) < _PROBLEMS_KEPT

@@ -65,7 +65,7 @@ def restore(
     if subject is None:
         raise FileError(
             f"This file holds the engines of a {report.model}, but not its code. Pass one: "
-            "nbtrt.load(path, module=original)."
+            "nbtrt.load(path, module=original), or on the command line, --module module:factory."
         )
     modules = modules_in(named_globals(subject))
     for site in data["sites"]:

@@ -122,6 +122,11 @@ def _opened(place: Place) -> Iterator[Reader]:
     name = "The state dict's entry" if isinstance(place, io.BytesIO) else str(as_path(place))
     try:
         file: BinaryIO = place if isinstance(place, io.BytesIO) else open(name, "rb")  # noqa: SIM115
+    except IsADirectoryError:
+        raise FileError(
+            f"{name} is a folder, and a saved module is one file. Write it with nbtrt.save(fast, "
+            "path): an accelerated object's own .save is its library's."
+        ) from None
     except OSError as error:
         raise FileError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
     try:

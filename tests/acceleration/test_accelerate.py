@@ -136,7 +136,7 @@ def test_int8_is_calibrated_on_the_run():
         (lambda m: None, {}, "called no module"),
         (randn(2, 4), {}, "run must be a function"),
         (lambda m: m(randn(2, 4)), {"on_miss": "skip"}, "on_miss must be"),
-        (lambda m: m(randn(2, 4)), {"shapes": {"pats": "1:9"}}, "no part has"),
+        (lambda m: m(randn(2, 4)), {"shapes": {"pats": "1:9"}}, "no part has.*among batch, seq, x"),
         (lambda m: m(randn(2, 4)), {"shapes": {"x": "2,4:9"}}, "do not suit"),
         (lambda m: m(randn(2, 4)), {"torch_modules": "frist"}, "Did you mean first"),
         (lambda m: m(randn(2, 4)), {"precison": "fp16"}, "Did you mean precision"),
@@ -202,3 +202,12 @@ def test_option_objects_that_print_alike_are_told_apart():
     model = Pair(lambda x, y: layer(x) * y.scale)
     fast = nbtrt.accelerate(model, lambda m: [m(x, Options(n)) for n in (1, 2)], on_miss="raise")
     assert_same(fast, model, x, Options(2), rtol=1e-2, atol=1e-2)
+
+
+def test_the_next_step_is_ranges_if_the_run_had_one_shape():
+    def advice(*batches):
+        run = lambda model: [model(randn(batch, 4)) for batch in batches]  # noqa: E731
+        return nbtrt.analyze(nbtrt.accelerate(Sandwich(), run, precision="fp16")).next_step
+
+    assert "give its axes ranges" in advice(2)
+    assert "Nothing holds it back" in advice(2, 5)

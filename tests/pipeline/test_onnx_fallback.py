@@ -1,6 +1,7 @@
 """Files with nodes that TensorRT refuses: rewritten, or run in ONNX Runtime between engines."""
 
 import json
+from collections import UserDict
 
 import onnxruntime
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import nbtrt
 from nbtrt.core.errors import UnsupportedError
+from nbtrt.module import conversion_of
 from tests.cases.onnx_files import CASES
 from tests.helpers import rows
 from tests.pipeline.test_onnx_file import agrees, write  # noqa: F401
@@ -128,3 +130,62 @@ def test_a_dynamically_quantised_file(tmp_path):
     assert {"MatMulInteger", "ConvInteger"} < {row.op for row in rows(fast, "rewritten")}
     for other in (x * 3, x * 0):
         agrees(fast, path, other)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_quantised_embedding_table_stays_in_the_engine_and_noise_is_reported(tmp_path):
+    layers = (layer for _ in range(3) for layer in (nn.LayerNorm(64), nn.Linear(64, 64)))
+    model, ids = nn.Sequential(nn.Embedding(50, 64), *layers), torch.randint(50, (4, 32))
+    torch.onnx.export(model, ids, tmp_path / "float.onnx", dynamo=False)
+    quantize_dynamic(tmp_path / "float.onnx", path := tmp_path / "small.onnx")
+    fast = nbtrt.convert(path, ids, fallback=False, tf32=False)
+    assert "DequantizeLinear" in {row.op for row in rows(fast, "rewritten")}
+    assert fast.report.accuracy.max_abs < 1e-5
+    half = nbtrt.convert(path, ids, precision="fp16", rtol=1e-2, atol=1e-2)
+    assert any("near-ties" in note for note in half.report.accuracy.notes)
+    assert half.report.accuracy.max_abs >= (half(ids) - fast(ids)).abs().max() - 1e-5 > 1e-2
+
+
+def test_codes_that_are_gathered_for_an_integer_product(write):
+    path = write(
+        """(int64[3] ids) => (float[3, 2] y) <uint8[2, 2] table = {1, 200, 3, 4}> {
+            rows = Gather(table, ids)
+            product = MatMulInteger(rows, table)
+            y = Cast<to = 1>(product)
+        }"""
+    )
+    agrees(nbtrt.convert(path, fallback=False, tf32=False), path, torch.tensor([1, 0, 1]))
+
+
+@pytest.mark.parametrize("zero", [0, -3])
+def test_the_reference_does_not_saturate_a_product_of_uint8_and_int8(write, zero):
+    path = write(
+        f"""(float[2, 8] x) => (int32[2, 1] y) <int8[8, 1] w = {{{", ".join(["127"] * 8)}}},
+            int8 zero = {{{zero}}}> {{
+            codes, step, own = DynamicQuantizeLinear(x)
+            y = MatMulInteger(codes, w{", own, zero" * bool(zero)})
+        }}"""
+    )
+    fast = nbtrt.convert(path, torch.ones(2, 8), fallback=False, tf32=False)
+    assert fast(torch.ones(2, 8)).tolist() == [[8 * 255 * (127 - zero)]] * 2
+
+
+def test_an_engine_lists_the_nodes_that_it_repeats_before_their_readers(write):
+    """Diagnosis runs them one by one."""
+    path = write(AROUND_DET.replace("y = MatMul(column, w)", "v = Add(w, w) y = MatMul(column, v)"))
+    fast = nbtrt.convert(path, shapes={"x": "2,3,3"})
+    last = conversion_of(fast).body.steps[-1]
+    kinds = [op.origin.op for op in last.ops]
+    assert kinds == ["Constant", "Unsqueeze", "Constant", "Add", "MatMul"]
+
+
+def test_ranges_by_the_files_own_axis_names_and_a_mapping_as_the_example(write):
+    path = write("(float[n, t] x, float[n, 1] b) => (float[n, t] y) { y = Add(x, b) }")
+    fast = nbtrt.convert(path, shapes={"n": "1:2:4", "t": "3:5:9"})
+    agrees(fast, path, torch.randn(4, 9), torch.randn(4, 1))
+    example = UserDict(b=torch.ones(2, 1), x=torch.ones(2, 7))
+    fast = nbtrt.convert(path, example, shapes={"n": "1:4"})
+    agrees(fast, path, torch.randn(3, 7), torch.randn(3, 1))
+    for shapes, words in (({"n": "1:4"}, "x open"), ({"n": "1:4,3"}, "takes one range")):
+        with pytest.raises(nbtrt.NbtrtError, match=words):
+            nbtrt.convert(path, shapes=shapes)

@@ -211,7 +211,7 @@ def test_files_that_are_not_ours(saved, tmp_path):
         "text": "not a module",
         "cut": "cut short",
         "none": "Cannot read",
-        "": "Cannot read",
+        "": "is a folder.*nbtrt.save",
         newer: "newer nbtrt",
     }
     for name, message in expected.items():

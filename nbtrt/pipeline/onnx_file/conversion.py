@@ -34,7 +34,7 @@ from nbtrt.pipeline.accuracy_fallback import ProgramConversion
 from nbtrt.pipeline.diagnosis import Diagnosis
 from nbtrt.pipeline.module_source import NOTHING_CONVERTED
 from nbtrt.pipeline.onnx_file import measuring
-from nbtrt.pipeline.onnx_file.expansions import reason_to_expand
+from nbtrt.pipeline.onnx_file.expansions import is_dynamic_quantisation, reason_to_expand
 from nbtrt.pipeline.onnx_file.file import OnnxFile
 from nbtrt.pipeline.onnx_file.planner import GIVE_VALUES, FilePlanner, is_expanded
 from nbtrt.pipeline.onnx_file.shape_inputs import at_corner, ranges_of
@@ -140,7 +140,9 @@ class FileConversion(ProgramConversion):
             if node_of(op).op_type in RANDOM and settings.verify and settings.fallback:
                 return Decision().in_torch(_RANDOM)
             expansion = (TranslationStrategy.DECOMPOSED,) * bool(reason_to_expand(node_of(op)))
-            return Decision((TranslationStrategy.USUAL, *expansion), pin=self._pin_reason(op))
+            # Tried as it is, it would get the node that makes its uint8 codes refused instead.
+            usual = () if is_dynamic_quantisation(node_of(op)) else (TranslationStrategy.USUAL,)
+            return Decision((*usual, *expansion), pin=self._pin_reason(op))
 
         return Assignment(settings.precision).changed({op: decision(op) for op in graph.ops})
 

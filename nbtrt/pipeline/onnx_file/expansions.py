@@ -173,9 +173,13 @@ def _in_two_dimensions(node: NodeProto) -> list[NodeProto]:
     ]
 
 
+def is_dynamic_quantisation(node: NodeProto) -> bool:
+    return node.op_type in _DYNAMIC_QUANTISATION
+
+
 def reason_to_expand(node: NodeProto) -> str:
     """As the report would give it; nothing if the node has no other form."""
-    if node.op_type in _DYNAMIC_QUANTISATION:
+    if is_dynamic_quantisation(node):
         return "TensorRT has no dynamic quantisation; its codes are computed as floats"
     if _is_microsofts(node):
         return "ONNX Runtime's fused op, written with standard ones"
@@ -198,7 +202,7 @@ def expanded(
         return loops.counted(node, model.graph)
     if _is_1d_convolution(node):
         return _in_two_dimensions(node)
-    if _is_microsofts(node) or node.op_type in _DYNAMIC_QUANTISATION:
+    if _is_microsofts(node) or is_dynamic_quantisation(node):
         given = [bool(name) for name in node.input] + [False] * 9
         text = _FORMULAS[node.op_type](attributes_of(node), given)
         header = f'<ir_version: 10, opset_import: ["": {OPSET}]> g () => ()'

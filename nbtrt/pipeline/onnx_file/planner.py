@@ -144,7 +144,8 @@ class FilePlanner(Planner):
                 yield Finding(op, Refusal(f"{name} is {kind}, which cannot pass an engine's ends"))
 
     def _build(self, assignment: Assignment, stage: Stage, flow: Flow, is_whole: bool) -> Built:
-        ops = (*stage.ops, *stage.repeated)
+        own = {*stage.ops, *stage.repeated}
+        ops = [op for op in self.graph.ops if op in own]  # in an order in which they can run
         key = (
             stage,
             *((assignment[op].strategies, assignment[op].pin, assignment[op].spared) for op in ops),

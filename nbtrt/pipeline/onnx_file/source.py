@@ -27,7 +27,7 @@ from nbtrt.pipeline.onnx_file.shape_inputs import at_corner, ranges_of
 from nbtrt.pipeline.prepared import PreparedModel
 from nbtrt.pipeline.source import Baseline, ModelSource
 from nbtrt.runtime.compiled import CompiledModel
-from nbtrt.shapes.space import ShapeSpace
+from nbtrt.shapes.space import Shapes, ShapeSpace
 from nbtrt.shapes.spec import AxisSpec, Spec, parse_profiles
 
 
@@ -62,7 +62,7 @@ class OnnxSource(ModelSource):
         return {CODE_TYPES.get(types.get(name, 0), INT8).name for name in read}
 
     def profiles_from(self, shapes: Any) -> list[dict[str, Spec]]:
-        return _profiles(self.model, shapes)
+        return _profiles(self.model, shapes, self.example.shapes)
 
 
 def open_onnx(
@@ -74,14 +74,14 @@ def open_onnx(
     for value in (*file.graph.proto.graph.input, *file.graph.proto.graph.output):
         dtype_of(value)  # raises if torch cannot hold it
     if args is None and not kwargs:
-        call = Call(file.signature, _made_up_inputs(file, _profiles(file, shapes)), {})
+        call = Call(file.signature, _made_up_inputs(file, _profiles(file, shapes, {})), {})
         call = at_corner(file, call, ranges_of(file, settings.input_values), 1)
     else:
         call = _given_inputs(file, args, kwargs)
     return OnnxSource(file, [call], name=file.name)
 
 
-def _profiles(file: OnnxFile, shapes: Any) -> list[dict[str, Spec]]:
+def _profiles(file: OnnxFile, shapes: Any, example: Shapes) -> list[dict[str, Spec]]:
     """Specs by argument name. Axes that the file names alike share the range given for one."""
     arguments = {value.name: name for name, value in file.arguments.items()}
     profiles = [
@@ -89,44 +89,50 @@ def _profiles(file: OnnxFile, shapes: Any) -> list[dict[str, Spec]]:
     ]
     if any(axis.terms for p in profiles for spec in p.values() for axis in spec):
         raise ShapeError("An ONNX file's axes cannot be sums. Give each a range of its own.")
-    for profile in profiles:
-        named: dict[str, AxisSpec] = {}
-        for name, value in file.arguments.items():
-            for index, (dim, axis) in enumerate(
-                zip(declared_shape(value), profile.get(name, ()), strict=False)
-            ):
-                if (
-                    isinstance(dim, int)
-                    and axis.min is not None
-                    and (axis.min, axis.max) != (dim, dim)
-                ):
-                    raise ShapeError(
-                        f"{file.name} fixes axis {index} of {value.name} at {dim}, but the spec "
-                        f"has {axis}. Write {dim} there, or export the model with that axis "
-                        "dynamic.",
-                        (name, index),
-                    )
-                if isinstance(dim, str) and dim and axis.min is not None:
-                    named.setdefault(
-                        dim, replace(axis, name=axis.name or re.sub(r"\W|^(?=\d)", "_", dim))
-                    )
-        for name, value in file.arguments.items():
-            dims = declared_shape(value)
-            if (
-                name not in profile
-                and any(dim in named for dim in dims)
-                and all(isinstance(d, int) or d in named for d in dims)
-            ):
-                profile[name] = tuple(
-                    AxisSpec(d, d, d) if isinstance(d, int) else named[d] for d in dims
-                )
-            elif name in profile and len(dims) == len(profile[name]):
-                pairs = zip(dims, profile[name], strict=True)
-                profile[name] = tuple(
-                    named[d] if d in named and replace(named[d], name=None) == axis else axis
-                    for d, axis in pairs
-                )
-    return profiles
+    return [_spread(file, profile, example) for profile in profiles]
+
+
+def _spread(file: OnnxFile, given: dict[str, Spec], example: Shapes) -> dict[str, Spec]:
+    declared = {name: declared_shape(value) for name, value in file.arguments.items()}
+    axes = {dim for dims in declared.values() for dim in dims if isinstance(dim, str) and dim}
+    profile = {key: spec for key, spec in given.items() if key in declared or key not in axes}
+    ranged: list[tuple[Any, AxisSpec]] = []
+    for key, spec in given.items():
+        if key in declared:
+            _check_fixed_axes(file, key, spec)
+            ranged += zip(declared[key], spec, strict=False)
+        elif key in axes:
+            if len(spec) != 1 or spec[0].min is None:
+                raise ShapeError(f"{key} is an axis, so it takes one range, as in 1:8:32.")
+            ranged.append((key, spec[0]))
+    named = {
+        dim: replace(axis, name=axis.name or re.sub(r"\W|^(?=\d)", "_", dim))
+        for dim, axis in reversed(ranged)  # the first that was given wins
+        if dim in axes and axis.min is not None
+    }
+    for name, dims in declared.items():
+        if name not in profile and named.keys() & dims:
+            sizes: Any = example.get(name, dims)
+            pairs = list(zip(dims, sizes, strict=True))
+            if all(dim in named or isinstance(size, int) for dim, size in pairs):
+                profile[name] = tuple(named.get(dim) or AxisSpec(n, n, n) for dim, n in pairs)
+        elif name in profile and len(dims) == len(profile[name]):
+            profile[name] = tuple(
+                named[d] if d in named and replace(named[d], name=None) == axis else axis
+                for d, axis in zip(dims, profile[name], strict=True)
+            )
+    return profile
+
+
+def _check_fixed_axes(file: OnnxFile, name: str, spec: Spec) -> None:
+    value = file.arguments[name]
+    for index, (dim, axis) in enumerate(zip(declared_shape(value), spec, strict=False)):
+        if isinstance(dim, int) and axis.min is not None and (axis.min, axis.max) != (dim, dim):
+            raise ShapeError(
+                f"{file.name} fixes axis {index} of {value.name} at {dim}, but the spec has "
+                f"{axis}. Write {dim} there, or export the model with that axis dynamic.",
+                (name, index),
+            )
 
 
 def _made_up_inputs(file: OnnxFile, profiles: list[dict[str, Spec]]) -> tuple[torch.Tensor, ...]:
@@ -145,12 +151,13 @@ def _made_up_inputs(file: OnnxFile, profiles: list[dict[str, Spec]]) -> tuple[to
         if any(isinstance(dim, str) for dim in dims) or not (
             name in profile or value.type.tensor_type.HasField("shape")
         ):
-            spec = (
-                ",".join("1:8:32" if isinstance(dim, str) else str(dim) for dim in dims) or "SPEC"
+            ranges = ["1:8:32", *["16:128:512"] * len(dims)]
+            spec = ",".join(
+                r if isinstance(d, str) else str(d) for d, r in zip(dims, ranges, strict=False)
             )
             raise ShapeError(
                 f"{file.name} leaves the shape of {value.name} open: {dims}. Give its range, as in "
-                f"--shape {name} {spec} (in Python, shapes=), or pass an example input."
+                f"--shape {name} {spec or 'SPEC'} (in Python, shapes=), or pass an example input."
             )
         dtype = dtype_of(value)
         # 1 is a valid token id, class and mask value alike.
@@ -170,6 +177,8 @@ def _tensor_of(array: np.ndarray) -> torch.Tensor | None:
 def _given_inputs(file: OnnxFile, args: Any, kwargs: Any) -> Call:
     names = {value.name: name for name, value in file.arguments.items()}
     args = (args,) if isinstance(args, np.ndarray) else args
+    if isinstance(args, Mapping) and not kwargs:  # as a tokenizer's output is
+        args, kwargs = (), args
     if isinstance(kwargs, Mapping):
         kwargs = {names.get(key, key): value for key, value in kwargs.items()}
     given = Call.of(file.signature, args, kwargs).arguments
