@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from nbtrt.core.progress import Progress, shown
 from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings, choice, settings_from
 from nbtrt.core.torch_private import unwrapped
+from nbtrt.core.warning import warn
 from nbtrt.ir.quantised import FORMATS
 from nbtrt.ir.selection import as_names
 from nbtrt.module import TRTModule
@@ -87,7 +87,7 @@ def convert(
     }
     converted = convert_calls(module, [(args, kwargs)], options)
     if NOTHING_CONVERTED in converted.report.notices:
-        warnings.warn(f"{NOTHING_CONVERTED} Its .report says why.", stacklevel=2)
+        warn(f"{NOTHING_CONVERTED} Its .report says why.")
     return converted
 
 

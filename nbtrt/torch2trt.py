@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -16,6 +15,7 @@ from nbtrt import module as nbtrt_module
 from nbtrt.core.errors import OptionError, did_you_mean
 from nbtrt.core.settings import Settings
 from nbtrt.core.structure import map_tensors, tensors_in
+from nbtrt.core.warning import warn
 from nbtrt.pipeline.conversion import check_shapes, run_conversion, space_for
 from nbtrt.pipeline.source import ModelSource
 from nbtrt.shapes.spec import AxisSpec, parse_spec
@@ -167,7 +167,7 @@ def torch2trt(
     source.notices += notices
     converted = TRTModule(run_conversion(source, shapes, settings))
     for notice in converted.report.notices:
-        warnings.warn(notice, stacklevel=2)
+        warn(notice)
     if any(level in str(log_level).upper() for level in ("INFO", "VERBOSE", "WARNING")):
         print(*converted.report.log, converted.report, sep="\n")
     return converted

@@ -205,7 +205,7 @@ class Accelerator:
             notes = self._compare(checked.result, fast, acceleration)
             checks = (*accuracy.checks, Check("the whole run", {}))
             accuracy = replace(accuracy, checks=checks, notes=(*accuracy.notes, *notes))
-        laps = whole_run.timed(self.run, fast, acceleration, in_torch=True)
+        laps = whole_run.RunTimer(self.run, fast, acceleration)(in_torch=True)
         parts = (
             PartRow(
                 str(site),

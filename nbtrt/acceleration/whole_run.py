@@ -14,7 +14,7 @@ import torch
 from nbtrt.capture.lines import current_line
 from nbtrt.capture.reading import op_name
 from nbtrt.capture.running import reference_mode, run_model, seeded
-from nbtrt.capture.sandbox import sandbox
+from nbtrt.capture.sandbox import Sandbox, sandbox
 from nbtrt.capture.snapshot import set_for_inference, with_own_objects
 from nbtrt.core import torch_private
 from nbtrt.core.calls import Call, signature_of
@@ -26,6 +26,7 @@ from nbtrt.ir import flops
 from nbtrt.ir.graph import walk
 from nbtrt.objects.copying import faithful_copy
 from nbtrt.objects.search import modules_in, named_globals
+from nbtrt.objects.state import State
 from nbtrt.runtime.accelerated import AcceleratedPart, Acceleration, Site
 from nbtrt.verify.compare import compare
 
@@ -141,22 +142,36 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def timed(run: Run, fast: Any, acceleration: Acceleration, in_torch: bool) -> Laps:
-    laps, inner = Laps(), [0.0]
+class RunTimer:
+    """Times the run, and undoes what it has changed."""
 
-    def around(part: AcceleratedPart, usual: Any, args: Any, kwargs: Any) -> Any:
-        inner.append(0.0)
-        started = _now()
-        try:
-            return (part.own if in_torch else usual)(*args, **kwargs)
-        finally:
-            took = _now() - started
-            laps.parts[part.site] += took - inner.pop()
-            laps.calls[part.site] += 1
-            inner[-1] += took
+    def __init__(self, run: Run, fast: Any, acceleration: Acceleration) -> None:
+        self._run, self._fast, self._acceleration = run, fast, acceleration
+        self._box = Sandbox(run, State([named_globals(fast), run]))
+        # The journal would slow a timed run, so an untimed one finds the tensors that are written.
+        with self._box.undoing(), self._box.journalling():
+            self._laps(in_torch=True)
 
-    with sandbox(run, run), taking_over(acceleration, around), seeded():
-        started = _now()
-        run(fast)
-        laps.total = _now() - started
-    return laps
+    def __call__(self, in_torch: bool) -> Laps:
+        with self._box.undoing():
+            return self._laps(in_torch)
+
+    def _laps(self, in_torch: bool) -> Laps:
+        laps, inner = Laps(), [0.0]
+
+        def around(part: AcceleratedPart, usual: Any, args: Any, kwargs: Any) -> Any:
+            inner.append(0.0)
+            started = _now()
+            try:
+                return (part.own if in_torch else usual)(*args, **kwargs)
+            finally:
+                took = _now() - started
+                laps.parts[part.site] += took - inner.pop()
+                laps.calls[part.site] += 1
+                inner[-1] += took
+
+        with taking_over(self._acceleration, around), seeded():
+            started = _now()
+            self._run(self._fast)
+            laps.total = _now() - started
+        return laps

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 
 import torch
 
 from nbtrt.backend.gpu import TensorRTExecutor, allocate
 from nbtrt.core.errors import ExecutionError, first_line
+from nbtrt.core.warning import warn
 
 
 @dataclass
@@ -67,10 +67,9 @@ class CapturingExecutor(TensorRTExecutor):
                 self._execute(self._side_stream)
         except (ExecutionError, RuntimeError) as error:
             self._can_capture = False
-            warnings.warn(
+            warn(
                 "An engine cannot be captured as a CUDA graph, and runs without one: "
-                f"{first_line(error.__context__ or error)}",
-                stacklevel=2,
+                f"{first_line(error.__context__ or error)}"
             )
             return None
         return _Captured(key, graph, inputs, outputs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbtrt.acceleration.whole_run import Laps, timed
+from nbtrt.acceleration.whole_run import Laps, RunTimer
 from nbtrt.benchmarking.stopwatch import INTERVAL_ROUNDS, MAX_ROUNDS, MIN_ROUNDS
 from nbtrt.benchmarking.timings import PREVIEW_NOTE, Measurement, Series, Timings
 from nbtrt.core import log_capture
@@ -34,6 +34,8 @@ def time_run(
             "(--args $run), as in args=lambda pipe: pipe(prompt)."
         )
     report, rounds = acceleration.report, dict[str, list[Laps]](torch=[], **{name: []})
+    with log_capture.collect([]):
+        timed = RunTimer(run, fast, acceleration)
     deadline = time.perf_counter() + seconds
     for number in range(-1, MAX_ROUNDS):  # the first round warms up
         late = time.perf_counter() - deadline
@@ -44,7 +46,7 @@ def time_run(
         progress(min(1 - (deadline - time.perf_counter()) / seconds, 0.95), "timing the run")
         for series in sorted(rounds, reverse=bool(number % 2)):
             with log_capture.collect([]):
-                laps = timed(run, fast, acceleration, in_torch=series == "torch")
+                laps = timed(in_torch=series == "torch")
             rounds[series] += [laps] if number >= 0 else []
 
     def by_part(runs: list[Laps]) -> dict[str, float]:

@@ -60,6 +60,15 @@ class Sandbox:
     def journalling(self) -> contextlib.AbstractContextManager[Any]:
         return _Journal(self.state) if self.state.storages else contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator[None]:
+        """A write is undone if the journal has seen it, in this block or in an earlier one."""
+        with interrupts.held():
+            try:
+                yield
+            finally:
+                self.state.restore()
+
     def run(self, call: Call, screening: Screening | None = None) -> Outcome:
         """On a copy of the call. A derived one is screened, by default with no limit on size."""
         return self.run_on(with_own_objects(call.copy()), screening)
@@ -102,11 +111,9 @@ class Sandbox:
 def sandbox(model: Callable[..., Any], python: Any = None) -> Iterator[Sandbox]:
     """`python` is the object whose state is restored, if that is not `model` itself."""
     with interrupts.held():
-        state = State(model if python is None else python)
-        try:
-            yield Sandbox(model, state)
-        finally:
-            state.restore()
+        box = Sandbox(model, State(model if python is None else python))
+        with box.undoing():
+            yield box
 
 
 class ArgumentWatch:

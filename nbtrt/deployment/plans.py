@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import shlex
-import warnings
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 
+from nbtrt.core.warning import warn
 from nbtrt.deployment.folder import publish
 from nbtrt.deployment.ports import Ports
 from nbtrt.deployment.wiring import Wiring, described
@@ -59,10 +59,9 @@ def write(converted: CompiledModel, path: Path, ports: Ports | None) -> None:
             if "" in body.parts
             else f"Part of this model runs in {'ONNX Runtime' if wiring.graphs else 'torch'}"
         )
-        warnings.warn(
+        warn(
             f"{why}, so no exported engine computes it alone. "
-            "model.json gives the wiring; .save() keeps the whole.",
-            stacklevel=4,
+            "model.json gives the wiring; .save() keeps the whole."
         )
 
 

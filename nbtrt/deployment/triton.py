@@ -6,7 +6,6 @@ import json
 import re
 import sys
 import sysconfig
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from nbtrt.core.calls import dtype_name
 from nbtrt.core.errors import FileError, OptionError
 from nbtrt.core.user_code import is_users_module
+from nbtrt.core.warning import warn
 from nbtrt.deployment.batching import obstacle_to_batching
 from nbtrt.deployment.folder import publish
 from nbtrt.deployment.ports import Ports
@@ -111,7 +111,7 @@ def write(converted: CompiledModel, path: Path, ports: Ports, module: str | None
     }
     publish(path, description, fill)
     for note in filter(None, notes):
-        warnings.warn(note, stacklevel=4)
+        warn(note)
 
 
 def _obstacle_to_a_plan(converted: CompiledModel, ports: Ports) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from nbtrt.core.formatting import without_addresses
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import MissRow
 from nbtrt.core.structure import tensors_in
+from nbtrt.core.warning import warn
 from nbtrt.objects.copying import faithful_copy
 from nbtrt.objects.search import modules_in, named_globals, without_globals
 from nbtrt.runtime.compiled import CompiledModel
@@ -81,11 +81,10 @@ class Acceleration:
             )
         problems = [problem for at, problem in self.misses if at == site]
         if not problems:
-            warnings.warn(
+            warn(
                 f"In {self.report.model}, {site} runs in torch for this call. {miss.problem} "
                 "nbtrt.analyze() counts the misses; %trtcoverage lists them, and can widen the "
-                "ranges.",
-                stacklevel=2,
+                "ranges."
             )
         is_listed = miss.problem in problems or len(problems) < _PROBLEMS_KEPT
         self.misses[site, miss.problem if is_listed else "Other calls."] += 1

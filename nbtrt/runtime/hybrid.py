@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 
 from nbtrt.backend.engine import Engine
 from nbtrt.core.errors import InputError
+from nbtrt.core.warning import warn
 from nbtrt.objects.copying import faithful_copy
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.in_torch import call_on
@@ -31,7 +31,7 @@ class _WarnOnce:
         if not self._has_warned:
             self._has_warned = True
             message = f"The submodule {self._path} runs in torch for this call. {miss.problem}"
-            warnings.warn(message, stacklevel=3)
+            warn(message)
 
 
 class HybridModule:

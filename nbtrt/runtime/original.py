@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from nbtrt.core.errors import GuardError, InputError
 from nbtrt.core.structure import tensors_in
+from nbtrt.core.warning import warn
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.in_torch import call_on
 
@@ -28,6 +28,6 @@ class OriginalInTorch:
             finally:
                 del miss  # or its traceback would hold this frame, and the frame hold it
         if self._model is None:
-            warnings.warn(f"The module runs in torch for this call. {miss}", stacklevel=5)
+            warn(f"The module runs in torch for this call. {miss}")
             self._model = converted.source.baseline(converted.body.device).model
         return call_on(converted.body.device, self._model, args, kwargs, tensors_in((args, kwargs)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +16,7 @@ from nbtrt.backend.preview import MissingKernel
 from nbtrt.core import torch_private
 from nbtrt.core.errors import ExecutionError, GuardError, InputError, first_line
 from nbtrt.core.structure import RESULT, TreeSpec
+from nbtrt.core.warning import warn
 from nbtrt.ir.engine_spec import Feed
 from nbtrt.ir.graph import Graph, Op, Value
 from nbtrt.ir.interpreter import Values, last_uses, resolve, run_op
@@ -202,13 +202,13 @@ class Program:
             return
         if not all(low <= sizes[name] <= high for name, low, high in step.assumed):
             if all(sizes[name] for name, _, _ in step.assumed):  # an empty one costs nothing
-                warnings.warn(_OVERFLOW.format("torch"), stacklevel=2)
+                warn(_OVERFLOW.format("torch"))
             self._run_ops_of(step, values, sizes)
             return
         feeds: list[Any] = self.feed(step, values, sizes)
         try:
             if step.may_overflow and not step.engine.takes(feeds, profile):
-                warnings.warn(_OVERFLOW.format("ONNX Runtime on the CPU"), stacklevel=2)
+                warn(_OVERFLOW.format("ONNX Runtime on the CPU"))
                 results = step.engine.unbounded(self.device, *feeds)
             else:
                 results = step.engine.run(feeds, profile)

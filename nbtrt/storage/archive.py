@@ -6,7 +6,6 @@ import contextlib
 import functools
 import io
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, BinaryIO
@@ -20,6 +19,7 @@ from nbtrt.core.files import as_path, replacing
 from nbtrt.core.report import Report
 from nbtrt.core.settings import Settings
 from nbtrt.core.version import __version__
+from nbtrt.core.warning import warn
 from nbtrt.runtime.accelerated import Acceleration
 from nbtrt.runtime.compiled import CompiledModel
 from nbtrt.runtime.moving import MEASURED_EARLIER, retargeted
@@ -76,7 +76,7 @@ def read(
     reports = [each.report for group in groups for each in group]
     new = [n for n in dict.fromkeys(n for r in reports for n in r.notices) if n not in before]
     for notice in (notice for notice in new if "rebuilt" in notice):
-        warnings.warn(notice, stacklevel=3)
+        warn(notice)
     if not isinstance(saved, Acceleration):
         return groups[0][0]
     where = {

@@ -225,7 +225,8 @@ class AcceleratedSubject:
     def speed_of(self, built: Any) -> Speed:
         acceleration, run = acceleration_of(built), self._accelerator.run
         assert acceleration is not None
-        runs = [whole_run.timed(run, built, acceleration, in_torch=False) for _ in range(_RUNS + 1)]
+        timed = whole_run.RunTimer(run, built, acceleration)
+        runs = [timed(in_torch=False) for _ in range(_RUNS + 1)]
         ms = [1e3 * laps.total for laps in runs[1:]]
         return Speed(statistics.median(ms), percentile(ms, 95), 1e3 / statistics.median(ms))
 

@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -211,3 +212,15 @@ def test_the_next_step_is_ranges_if_the_run_had_one_shape():
 
     assert "give its axes ranges" in advice(2)
     assert "Nothing holds it back" in advice(2, 5)
+
+
+def test_a_run_that_writes_a_weight_leaves_it_as_it_was():
+    def run(p):
+        p.gain.mul_(2)
+        return p.layer(torch.ones(1, 4)) * p.gain
+
+    pipe = SimpleNamespace(layer=nn.Linear(4, 4).eval(), gain=nn.Parameter(torch.ones(4), False))
+    fast = nbtrt.accelerate(pipe, run, tf32=False)
+    assert pipe.gain.tolist() == fast.gain.tolist() == [1] * 4
+    nbtrt.benchmark(fast, seconds=0.1)
+    assert pipe.gain.tolist() == fast.gain.tolist() == [1] * 4
