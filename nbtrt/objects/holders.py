@@ -260,7 +260,9 @@ def _is_users_resource(kind: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _slots(kind: type) -> dict[str, Any]:
-    bases = (base for base in kind.__mro__ if "__slots__" in vars(base) or base is defaultdict)
+    # Bases come first: a slot that a subclass declares again hides theirs, which stays empty.
+    order = reversed(kind.__mro__)
+    bases = (base for base in order if "__slots__" in vars(base) or base is defaultdict)
     held = (item for base in bases for item in vars(base).items())
     return {name: slot for name, slot in held if isinstance(slot, types.MemberDescriptorType)}
 

@@ -20,6 +20,10 @@ class Slotted:
     items: list
 
 
+class SlottedAgain(Slotted):
+    __slots__ = ("items",)
+
+
 class AttrDict(dict):
     def __init__(self, **items):
         super().__init__(items)
@@ -52,6 +56,7 @@ WRAPPERS = {
     "method": (lambda items: Callable(items).__call__, lambda held: held()),
     "built-in method": (lambda items: items.append, lambda held: held.__self__),
     "slots": (Slotted, lambda held: held.items),
+    "repeated slot": (SlottedAgain, lambda held: held.items),
     "attribute dict": (lambda items: AttrDict(x=items), lambda held: held.x),
     "named tuple": (lambda items: Pair(0, items), lambda held: held.second),
     "deque": (lambda items: collections.deque([items], 2), lambda held: held[0]),
