@@ -96,7 +96,7 @@ def _explained(error: BaseException) -> tuple[int, str]:
 
 
 def _for_a_shell(text: str) -> str:
-    return text.replace("%trtinfo", "`nbtrt info`").replace("%trttune", "nbtrt.tune")
+    return text.replace("%trtinfo", "`nbtrt info`")
 
 
 def _json(data: Any) -> str:

@@ -26,7 +26,7 @@ def next_step(report: Report) -> str:
     profiles = [*report.shapes, *(profile for part in report.parts for profile in part.shapes)]
     if report.engine_count and not any(":" in spec for p in profiles for spec in p.values()):
         return "It takes only the example's shapes. If real calls vary, give its axes ranges."
-    return "Nothing holds it back. %trttune weighs other precisions and profiles against it."
+    return "Nothing holds it back. nbtrt.tune weighs other precisions and profiles against it."
 
 
 def _about(blockers: Sequence[OpRow], report: Report) -> str:

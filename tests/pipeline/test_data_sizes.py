@@ -123,3 +123,36 @@ def test_a_selection_from_an_input_leaves_the_model_one_graph():
     model = Pair(lambda x, mask: x[mask.nonzero()[:, 0]] @ x.T)
     fast = nbtrt.convert(model, (randn(6, 4), randn(6) > 0), tf32=False)
     assert [row.op for row in rows(fast, "torch")] == ["aten.nonzero"]
+
+
+@torch.library.custom_op("nbtrt_test::rising_rows", mutates_args=())
+def rising_rows(x: torch.Tensor) -> torch.Tensor:
+    return x[x[:, 0] < x[:, 1]]
+
+
+@rising_rows.register_fake
+def _(x):
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size(), x.shape[1])
+
+
+class Rising(nn.Linear):
+    def forward(self, x):
+        return super().forward(rising_rows(x)).relu()
+
+
+def test_what_follows_a_custom_op_of_unknown_length_is_in_an_engine_and_right_at_any_length():
+    model = Rising(4, 300).eval()
+
+    def with_rising(count):
+        x = randn(40, 4)
+        x[:, 1] = x[:, 0] + torch.where(torch.arange(40) < count, 1.0, -1.0)
+        return x
+
+    fast = nbtrt.convert(model, with_rising(6), tf32=False, verify=False)
+    assert [row.op for row in rows(fast, "torch")] == ["nbtrt_test.rising_rows"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Program, "_run_ops_of", None)
+        assert_same(fast, model, with_rising(9))
+    with pytest.warns(UserWarning, match="outside an engine's range"):
+        assert_same(fast, model, with_rising(40))
+    assert_same(fast, model, with_rising(0))
