@@ -82,6 +82,10 @@ def test_a_search_row_by_row_through_a_sorter():
     whole(model, randn(4, 7), randn(4, 13))
 
 
+traces_quantile = pytest.mark.skipif(IS_OLDER_TORCH, reason="torch.export cannot trace quantile")
+
+
+@traces_quantile
 @pytest.mark.parametrize("how", ["linear", "lower", "higher", "midpoint", "nearest"])
 def test_quantiles(how):
     def function(x):
@@ -94,9 +98,10 @@ def test_quantiles(how):
 
     x = randn(4, 33, 2)
     x[0, :, 0] = x[1, 5] = math.nan
-    whole(Function(function), x, shapes=None if IS_OLDER_TORCH else {"x": "4,2:40,2"})
+    whole(Function(function), x, shapes={"x": "4,2:40,2"})
 
 
+@traces_quantile
 def test_infinities_are_not_taken_for_nan():
     x = torch.tensor([[-math.inf, 1, 2, 3], [math.nan, math.inf, math.inf, math.nan]])
     whole(Function(lambda x: (x[0].quantile(0.25), x.nanmedian(1).values)), x)
