@@ -16,7 +16,7 @@ from tests.trained import MINILM, pretrained
 
 EDITOR = f"""\
 %load_ext nbtrt
-import sys; sys.path.append({str(Path(__file__).parents[1])!r})
+import sys; sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 import nbtrt
 from nbtrt.shapes.recording import Recording
 from tests.traffic import requests

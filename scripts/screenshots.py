@@ -12,7 +12,7 @@ from tests.browser.lab import Notebook, notebook
 
 IMPORTS = f"""\
 %load_ext nbtrt
-import sys; sys.path.append({str(Path(__file__).resolve().parents[1])!r})
+import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[1])!r})
 import nbtrt, timm, torch
 from torch import nn"""
 NETWORK = """\

@@ -100,7 +100,7 @@ def test_a_session_in_jupyterlab(tmp_path):
 
 TUNING = [
     f"""%load_ext nbtrt
-import sys; sys.path.append({str(Path(__file__).parents[2])!r})
+import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 import nbtrt, torch
 from tests.traffic import requests
 model = torch.nn.Linear(4, 2)
