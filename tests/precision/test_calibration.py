@@ -151,6 +151,6 @@ def test_accelerate_takes_calibration_data():
     assert largest_input(fast) == pytest.approx(30, rel=0.01)
     with pytest.raises(nbtrt.NbtrtError, match="make those calls in the run"):
         nbtrt.accelerate(model, lambda m: m(X), precision="int8", calibration=["a prompt"])
-    for bad in (X * torch.nan, X / 0):
+    for bad in (X * torch.nan, X.abs() / 0):
         with pytest.raises(nbtrt.NbtrtError, match="NaN or inf in x"):
             nbtrt.accelerate(model, lambda m, bad=bad: [m(X), m(bad)], precision="int8")
