@@ -64,15 +64,54 @@ def _listing_the_options(function: EntryPoint) -> EntryPoint:
 def convert(
     module: Convertible, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> TRTModule:
-    """Convert a module or any other callable of tensors for calls like `module(*args, **kwargs)`.
+    """Convert a model to TensorRT for calls like `module(*args, **kwargs)`, and verify it.
 
-    It may also be TorchScript, an `ExportedProgram`, or the path of one of those or of an ONNX
-    file. Loading a .pt or .pt2 file can run code, so pass only one that you trust.
+    The model is copied and converted as in eval mode; yours is not changed. Arguments and results
+    may nest in lists, tuples, dicts, dataclasses and plain objects. An argument that is not a
+    tensor is frozen at the example's value.
 
-    `args` is one tensor, or a tuple or list of the positional arguments. `shapes` maps arguments
-    to specs, as in `{"x": "1:8:32,3,224,224"}`; a list of such maps gives several profiles. The
-    result is checked against the original, which is left as it was. docs/reference.md explains
-    every option.
+    Name an op as the report does (`"aten.sort"` or `"sort"`), or pass its function. Name a
+    submodule by its path, a glob (`"layer4.*"`), its class or its class's name, or pass it.
+
+    Args:
+        module: A module, function, partial or bound method; TorchScript; an `ExportedProgram`,
+            which brings its own example and ranges; or the path of one of those two or of an ONNX
+            file. **Loading a .pt2 or TorchScript file can run code.**
+        args: The example: one tensor, a tokenizer's output, or a tuple or list of arguments.
+        kwargs: The example's keyword arguments.
+        shapes: The sizes to accept (docs/shapes.md). By default, only the example's.
+        resize_example: Derive an example if yours is outside `shapes`.
+        precision: `"fp32"`, `"fp16"` or `"bf16"` (docs/accuracy.md); `"int8"`, `"fp8"` or `"int4"`
+            (docs/quantisation.md). Inputs and outputs keep their dtypes.
+        calibration: A DataLoader or iterable of real inputs, to set scales and to verify.
+        fp32_ops: Ops to keep in float32.
+        fp32_modules: Submodules to keep in float32.
+        tf32: Allow TF32 in float32 products.
+        fallback: Run in torch what TensorRT refuses. If False, one error lists it all.
+        torch_ops: Ops to keep in torch.
+        torch_modules: Submodules to keep in torch.
+        mutable: Parameters that stay inputs of the engine, as in `"*lora_*"` (docs/refitting.md).
+        verify: Compare the result with the original.
+        check_values: Check indices, asserts and magnitudes in each call (docs/after-conversion.md).
+        rtol: The relative tolerance; by default, the precision's.
+        atol: The absolute tolerance, likewise.
+        cache: Use the cache on disk.
+        runtime: `"tensorrt"`, or `"onnxruntime"` for the CPU preview.
+        flavour: Which TensorRT: `"rtx"` or `"classic"`.
+        device: Where engines run; by default the model's GPU, or else the current one.
+        workspace: The builder's limit on scratch memory, in bytes; by default the whole GPU.
+        optimization_level: 0 to 5. TensorRT's default is 3, and higher levels build longer.
+        target_gpus: Compute capabilities for an RTX plan, such as `"8.6"`. By default this GPU's;
+            with none, Ampere and later.
+        input_values: Ranges for an ONNX input whose values are a shape (docs/onnx.md).
+        narrow_float64: Read an ONNX file's float64 as float32.
+        cuda_graphs: Replay each engine as a CUDA graph.
+        timeout: The seconds allowed for each parse or build.
+
+    Example:
+        >>> fast = nbtrt.convert(model, x, shapes={"input": "batch=1:8:32,16"}, precision="fp16")
+        >>> fast(torch.randn(20, 16)).shape
+        torch.Size([20, 4])
     """
     result = run_request(Calls(module, [(args, kwargs)]), Options().changed(**options))
     for notice in of_kind(result.report.notices, "nothing_converted"):
@@ -84,9 +123,18 @@ def convert(
 def analyze(
     module: Any, args: Any = None, kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> Report:
-    """Return the report of `convert(module, args, kwargs, **options)`, and keep no engine.
+    """Return the report that `convert` would give, and keep no engine.
 
-    Given only what `convert` or `accelerate` has returned, it gives the report of that.
+    Args:
+        module: What `convert` takes. Or, alone, what `convert`, `accelerate` or `torch.compile` has
+            returned, for the report of that.
+        args: The example, as for `convert`.
+        kwargs: Its keyword arguments.
+        **options: Those of `convert`.
+
+    Example:
+        >>> nbtrt.analyze(model, x).coverage
+        1.0
     """
     if args is None and kwargs is None and not options and (result := find_result(module)):
         return result.report
@@ -109,11 +157,24 @@ def accelerate(
     profiles: int = 1,
     **options: Any,
 ) -> Accelerated:
-    """Return a copy of `subject`, such as a model or a pipeline, with engines where `run` computes.
+    """Return a copy of a model or pipeline that runs its heavy modules in engines.
 
-    `run` makes real calls, and is made several times. The copy is used exactly as the subject is,
-    and shares its weights. A call that no engine takes runs in torch, or with `on_miss="raise"`
-    raises. Each part learns up to `profiles` profiles. The other options are those of `convert`.
+    The copy has the subject's class, is in eval mode, and shares the subject's weights, which take
+    no gradient through it (docs/pipelines.md).
+
+    Args:
+        subject: Any object that holds modules: a model, a pipeline or a function.
+        run: A function that uses the subject as you will, and returns the results for comparison.
+            It is called about seven times, so it must not use up an iterator.
+        on_miss: For a call that no engine takes: `"torch"` runs it there, and `"raise"` raises.
+        profiles: How many profiles each part may learn from its calls.
+        **options: Those of `convert`. The run's own calls calibrate and verify; `calibration` adds
+            inputs for the first part that it calls.
+
+    Example:
+        >>> accelerated = nbtrt.accelerate(model, lambda model: [model(x[:1]), model(x)])
+        >>> accelerated(x[:5]).shape, nbtrt.analyze(accelerated).misses
+        (torch.Size([5, 4]), ())
     """
     checked = Options(on_miss=on_miss, profiles=profiles).changed(**options)
     return face_of(run_request(Run(subject, run), checked))
@@ -199,7 +260,7 @@ def _as_module(module: Any) -> nn.Module:
     """Return the module to convert for this callable, or raise if there can be none."""
     if isinstance(module, TRTModule):
         raise OptionError(
-            "This module is converted already. Use .with_shapes(), or pass the original."
+            "This module is converted already. Use nbtrt.rebuild, or pass the original."
         )
     if isinstance(module, type) or not callable(module):
         cure = (

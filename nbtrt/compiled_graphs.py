@@ -111,8 +111,9 @@ class _View(Result):
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise OptionError(
-            "What torch.compile returns can be analysed, but it builds by itself and has no file. "
-            "For this, use nbtrt.convert or nbtrt.accelerate on the original."
+            "A model from torch.compile can only be analysed: it builds its engines as it is "
+            "called. To save, export, time or rebuild them, use nbtrt.convert or "
+            "nbtrt.accelerate on the original."
         )
 
     own_job = refitted = save = export = _refuse

@@ -79,21 +79,37 @@ def result_as_it_is(converted: Any) -> Result:
 
 
 def rebuild(converted: Converted, *, add_misses: bool = False, **options: Any) -> Converted:
-    """Build again with some of `convert`'s options changed. What is passed in stays as it is.
+    """Build again with other options or shapes, and return the new result.
 
-    `shapes={"batch": "1:16"}` changes that axis alone. `add_misses` also builds for the calls
-    that the parts have missed so far. A converted module is built from its snapshot, and an
-    accelerated object from its weights and attributes as they are now.
+    Args:
+        converted: What `convert` or `accelerate` returned. It stays as it is.
+        add_misses: Also build for the calls that have missed the engines so far.
+        **options: Those of `convert` that change. The name of an axis in `shapes` changes only that
+            axis.
+
+    Example:
+        >>> nbtrt.rebuild(fast, shapes={"batch": "1:8:64"}).report.shapes
+        ({'input': 'batch=1:8:64,16'},)
     """
     return face_of(result_as_it_is(converted).rebuilt(options, add_misses=add_misses))
 
 
 def refit(converted: Converted, source: Any = None, *, calibration: Any = None) -> Converted:
-    """Bring the engines up to date with new weights, in place, and return what was passed in.
+    """Give the engines new weights, in place, and return what was passed in.
 
-    `source` is another instance of the model, a state dict, or the path of a checkpoint or of an
-    ONNX file; by default, the original as it is now. `calibration` replaces the data that was kept.
-    The result is verified as a conversion is. If anything fails, the old engines keep answering.
+    The result is verified as a conversion is. If anything fails, the old engines keep answering
+    (docs/refitting.md).
+
+    Args:
+        converted: What `convert` or `accelerate` returned.
+        source: Another instance of the model, a state dict, or the path of a checkpoint or an ONNX
+            file. By default, the original as it is now.
+        calibration: Data to replace the calibration data that was kept.
+
+    Example:
+        >>> _ = nn.init.normal_(model[2].bias)
+        >>> torch.allclose(nbtrt.refit(fast)(x), model(x), atol=0.01)
+        True
     """
     refit_in_place(converted, source, calibration)
     return converted
@@ -112,15 +128,38 @@ def refit_in_place(
 
 
 def error_by_module(converted: Any) -> list[LayerError]:
-    """Measure the error after each submodule, in running order, to show where it grows."""
+    """Measure the error after each submodule, or ONNX node, in running order.
+
+    Args:
+        converted: What `convert` or `accelerate` returned. Each part of a pipeline is measured from
+            the inputs that torch gives it.
+
+    Returns:
+        Rows with `.module`, `.max_abs`, `.relative` and `.diverges`.
+
+    Example:
+        >>> [row.module for row in nbtrt.error_by_module(fast) if row.diverges]
+        []
+    """
     return result_of(converted).error_by_module()
 
 
 def compare(first: Any, second: Any, *, gpu: str | Gpu | None = None) -> Comparison:
-    """Show what differs between two builds, in all and by module.
+    """Show how two builds differ in precision, sizes, error and floor, and in their kernels.
 
-    Each is a converted module, an accelerated object, a report or a trial. `gpu` is the one to
-    give their floors for.
+    Args:
+        first: A converted module, an accelerated object, a report or a trial.
+        second: Another.
+        gpu: The GPU whose floors to give.
+
+    Returns:
+        A table whose `.modules` have `.module`, `.before` and `.after`. Those whose memory traffic
+        changed most come first.
+
+    Example:
+        >>> comparison = nbtrt.compare(fast, fast.rebuild(precision="fp32"), gpu="L4")
+        >>> bool(comparison.modules)
+        True
     """
     before, after = map(_report_of, (first, second))
     return Comparison(before, after, gpu_for(after.hardware) if gpu is None else gpu_named(gpu))
@@ -132,10 +171,17 @@ def _report_of(build: Any) -> Report:
 
 
 def save(converted: Any, path: str | os.PathLike[str], *, samples: int | None = None) -> None:
-    """Write one file that `load` opens anywhere.
+    """Write one file that `load` opens on any machine (docs/deployment.md).
 
-    `samples` is how many real calls to store too, with the original's results; for an accelerated
-    object, that many for each engine. Plans that are rebuilt elsewhere are then checked again.
+    Args:
+        converted: What `convert`, `accelerate` or `load` returned.
+        path: The file.
+        samples: How many calls to store with the original's results, for each engine of an
+            accelerated object. Plans that are rebuilt elsewhere are checked on them. They are your
+            data.
+
+    Example:
+        >>> nbtrt.save(fast, "model.nbtrt", samples=2)
     """
     result_of(converted).save(path, samples)
 
@@ -152,12 +198,23 @@ def export(
     batching: bool = True,
     backend: str = "auto",
 ) -> Path:
-    """Write plain plan and ONNX files, or with `format="triton"` a model for that server.
+    """Write plain plans and ONNX (docs/deployment.md), or a Triton model (docs/triton.md).
 
-    `samples` is how many real calls to write too, with the original's results. `rename` maps inputs
-    and outputs to new names, and `outputs` names those to keep. The rest is for Triton: `module` is
-    what the server must import, if the model runs code of yours; `batching=False` keeps it from
-    joining requests; and `backend` is "tensorrt" or "python".
+    Args:
+        converted: What `convert`, `accelerate` or `load` returned.
+        folder: The folder to write, which is returned.
+        format: `"plans"` or `"triton"`.
+        samples: How many calls to write with the original's results. They are your data.
+        rename: New names for inputs and outputs, by their old ones.
+        outputs: The outputs to keep.
+        module: For Triton, what the server must import if the model runs code of yours.
+        batching: For Triton, False keeps it from joining requests.
+        backend: For Triton, `"tensorrt"` or `"python"`.
+
+    Example:
+        >>> folder = nbtrt.export(fast, "deploy", rename={"output": "scores"})
+        >>> sorted(path.name for path in folder.iterdir())
+        ['model.json', 'model.onnx', 'model.plan', 'trtexec.sh']
     """
     return result_of(converted).export(
         folder,
@@ -180,11 +237,24 @@ def load(
     device: Any = None,
     verify: bool = True,
 ) -> Any:
-    """Open a file written by `save`. A plan is native code: load only files you trust.
+    """Open a file that `save` wrote. **A plan is native code: load only files you trust.**
 
-    Plans that do not fit this TensorRT or GPU are rebuilt from the stored ONNX, and checked
-    if the file has samples. `module`, an instance of the original class, is needed if it was
-    accelerated, or if Python was kept around converted submodules.
+    Plans that do not fit this TensorRT or GPU are rebuilt. The file does not hold the original
+    model, so the result cannot be refitted, tuned or given other options.
+
+    Args:
+        path: The file.
+        module: An instance of the original's class. It is needed for an accelerated object, and for
+            a model that kept its Python.
+        runtime: As for `convert`.
+        flavour: As for `convert`.
+        device: As for `convert`.
+        verify: Check rebuilt plans on the file's samples.
+
+    Example:
+        >>> fast.save("model.nbtrt")
+        >>> nbtrt.load("model.nbtrt")(x).shape
+        torch.Size([8, 4])
     """
     placement = Settings(runtime=runtime, flavour=flavour, device=device, verify=verify)
     return face_of(Result(archive.read(path, placement, module)), module)

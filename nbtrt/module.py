@@ -36,9 +36,19 @@ _alive: weakref.WeakSet[TRTModule] = weakref.WeakSet()
 class TRTModule(nn.Module):
     """An `nn.Module` that stands in for the original, and computes in TensorRT engines.
 
-    It takes the original's arguments and returns its results. It is a snapshot: later changes to
-    the original reach it by `refit`, or if they are to `mutable` weights. `TRTModule()` is an
-    empty one, for `load_state_dict`.
+    It takes the original's arguments and returns the same structure. A call with a wrong rank,
+    dtype, size or device raises, as does a changed frozen argument. Calls from several threads are
+    safe. `TRTModule()` is an empty one, for `load_state_dict`.
+
+    `.eval()`, `.train()`, `.to(device)` and `.cuda()` work, also through a parent, and `.half()`
+    raises. The original's plain attributes, `.config` and `.dtype` stay readable. Its methods and
+    submodules do not: for `generate`, use `accelerate`. `rebuild`, `refit`, `error_by_module`,
+    `save` and `export` are methods too.
+
+    Example:
+        >>> fast.check_shapes({"batch": "1:64"})
+        >>> fast.report.accuracy.passed, len(fast.engines)
+        (True, 1)
     """
 
     def __init__(self, _result: Result | None = None) -> None:
@@ -78,7 +88,10 @@ class TRTModule(nn.Module):
 
     @property
     def engines(self) -> list[Engine]:
-        """The engines, each with its `.plan` and its `.onnx`."""
+        """The engines, each with `.plan` and `.onnx` as bytes, and `.write_onnx(path)`.
+
+        Those have no checks of values, so `.plan` may take a build at its first use.
+        """
         return conversion_of(self).engines
 
     @property
@@ -221,7 +234,7 @@ class TRTModule(nn.Module):
         return self
 
     def close(self) -> None:
-        """Free the engines now. The module cannot be called afterwards."""
+        """Free the engines now, as `del` does. The module cannot be called afterwards."""
         result = self._result
         vars(self).pop("forward", None)
         vars(self).update(_result=None, _attributes=None, _is_closed=True)

@@ -127,8 +127,8 @@ class Result:
         self.up_to_date()
         if self.job is None:
             raise OptionError(
-                "What was loaded does not hold the model that it came from. Convert or accelerate "
-                "the original model, with the options that you want."
+                "This was loaded from a file, which does not hold the original model. Convert or "
+                "accelerate the original, with the options that you want."
             )
         return self.job
 
@@ -155,9 +155,9 @@ class Result:
                 self.compiled.settings.mutable
             )
             raise OptionError(
-                "What was loaded has its engines, but not the model and the calls that a refit "
-                "needs. Load the new weights into the model, and convert or accelerate that; the "
-                f"result can be refitted from then on.{mutable}"
+                "This was loaded from a file, which does not hold the model and the calls that a "
+                "refit needs. Load the new weights into the model, and convert or accelerate "
+                f"that; the result can be refitted from then on.{mutable}"
             )
         with shown(progress, is_long=self.job.options.settings.precision in FORMATS) as progress:
             job, compiled = refitted(self.job, self.compiled, source, calibration, progress)

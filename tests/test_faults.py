@@ -5,6 +5,7 @@ import pytest
 
 from tests.cases import faults, modern_models  # noqa: F401 (they fill FAULTS)
 from tests.cases.fault import FAULTS
+from tests.helpers import IS_OLDER_TORCH
 
 # These fork, send signals, set limits or start a shell, so each gets a process of its own.
 APART = (
@@ -35,6 +36,8 @@ FORKS.set_forkserver_preload(
 @pytest.mark.filterwarnings("ignore:NOTHING RUNS", "ignore:The submodule")
 @pytest.mark.parametrize("name", [marked(name) for name in FAULTS if not name.startswith(APART)])
 def test_the_fault_is_cured(name):
+    if IS_OLDER_TORCH and name == "derivative_in_forward_b":
+        pytest.skip("torch.export cannot trace jvp")
     FAULTS[name]()
 
 

@@ -14,6 +14,7 @@ from nbtrt.backend.machine import Gpu, Machine
 from nbtrt.backend.target import DEFAULT_TARGETS, Target
 from nbtrt.core.errors import MachineError, OptionError
 from nbtrt.core.settings import RTX_TARGETS, Settings
+from nbtrt.core.version import NEWEST_TORCH
 
 _OR_PREVIEW = 'Or pass runtime="onnxruntime" (--runtime onnxruntime) for the CPU preview.'
 _OLDEST_FOR = {"fp8": "8.9", "int4": "8.0"}  # compute capabilities
@@ -113,8 +114,8 @@ def _for_an_unlisted_gpu(machine: Machine, settings: Settings, target: Target) -
         )
     if settings.target_gpus:
         raise OptionError(
-            f"TensorRT-RTX builds for {target.hardware} only by itself. Leave out target_gpus, or "
-            'build for those with runtime="onnxruntime" (--runtime onnxruntime).'
+            f"A TensorRT-RTX plan for {target.hardware} can serve no other kind of GPU. Leave out "
+            'target_gpus, or build for those with runtime="onnxruntime" (--runtime onnxruntime).'
         )
     return target
 
@@ -179,7 +180,7 @@ def _check_torch(machine: Machine) -> None:
         )
     elif machine.torch_cuda is None:
         cure = (
-            "Run: pip install --force-reinstall torch"
+            f"Run: pip install --force-reinstall torch=={NEWEST_TORCH}"
             if machine.driver_cuda >= 13 and machine.system == "Linux"  # what PyPI's torch needs
             else f"Take a CUDA {machine.driver_cuda} build of torch from pytorch.org."
         )

@@ -203,8 +203,8 @@ class _Writing:
             )
         if path.suffix.lower() in (".onnx", ".py", ".pt2") and not path.exists():
             raise OptionError(
-                f"{path} would not be what its name says. Write model.nbtrt or model.plan; "
-                "--format plans writes a folder with the ONNX in it."
+                f"nbtrt does not write {path.suffix} files, so {path} would be misnamed. Write "
+                "model.nbtrt or model.plan; --format plans writes a folder with the ONNX in it."
             )
 
     def write(self, made: Any, factory: str | None) -> None:

@@ -81,8 +81,8 @@ def new_weights(source: Any, built: Weights, is_original: bool = False) -> Weigh
         )
     if unknown:
         raise OptionError(
-            f"The new weights have {_some(unknown)}, which the converted model has not. For a "
-            f"model with other layers, convert again. {_KEPT}"
+            f"The new weights have {_some(unknown)}, which the converted model lacks. For a model "
+            f"with other layers, convert again. {_KEPT}"
         )
     weights = {name: checked(name, found[name], old) for name, old in built.items()}
     _refuse_broken_ties(weights, built)

@@ -336,7 +336,8 @@ def _feeds(
 ) -> Iterator[dict[str, np.ndarray]]:
     if prepared is None or inputs is None:
         raise UnsupportedError(
-            f'Low precision is judged by running the file. {notices[0]} Use precision="fp32".'
+            f"To choose which nodes can bear low precision, nbtrt must run the file. {notices[0]} "
+            'Use precision="fp32".'
         )
     names = [port.name for port in segment.spec.inputs]
     # Its first result shows whether a call reaches it, and in how many passes.

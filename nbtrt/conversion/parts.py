@@ -63,8 +63,8 @@ class PartsConversion:
             self.trace = workload.trace(compiled)
             if compiled.sites and not (self.trace.sites or workload.subject.has_example):
                 raise OptionError(
-                    "When the run is made again, it makes no call that an engine takes, so nothing "
-                    "was checked. It is made several times, and must not use up an iterator or a "
+                    "The run reached no engine when it was repeated, so nothing was checked. "
+                    "nbtrt calls it several times, so it must not use up an iterator or a "
                     "generator: put the batches in a list first."
                 )
             laps = workload.timer(*workload.hosted(compiled))(in_torch=True)

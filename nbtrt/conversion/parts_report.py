@@ -151,8 +151,9 @@ def _part_notices(workload: Workload, found: PartsFound) -> Iterator[str]:
         )
     elif unreached := _unreached(workload, found):
         yield (
-            f"No call of {', '.join(unreached[:5])} was seen, so it stays in torch. To convert "
-            "it, add an example call that reaches it."
+            f"No call of {', '.join(unreached[:5])} was seen that an engine could take, so it "
+            "stays in torch. To convert it, add an example call that reaches it, with no gradient "
+            "taken through it."
         )
     yield from (f"{site} runs in fp32: {why}" for site, why in found.in_float32.items())
     for site, built in found.built.items():

@@ -330,8 +330,9 @@ class _UsersRun(Workload):
             return expected, [note] if self._unsteady else []
         if other := compare(self._steady(again), expected, whole.tolerance).mismatch:
             raise AccuracyError(
-                f"Even in torch, the run gives another result the second time: {other}. It is made "
-                "several times, so it must not use up an iterator."
+                f"Even in torch, the run gives another result the second time: {other}. nbtrt "
+                "calls it several times, so it must not use up an iterator: put the batches in a "
+                "list first."
             )
         followed = whole.follow(outcome)
         if followed.gap:

@@ -68,8 +68,9 @@ class ModelSource(ReferenceModel, Subject):
     def under(self, options: Options) -> tuple[Subject, Options]:
         if options.on_miss != "torch" or options.profiles != 1:
             raise OptionError(
-                "on_miss and profiles (--on-miss, --profiles) are for a method or a pipeline. A "
-                "converted module always raises, and takes its profiles from shapes=."
+                "on_miss and profiles (--on-miss, --profiles) are for a method or a pipeline, "
+                "under nbtrt.accelerate. Leave them out: a converted module raises on a call "
+                "outside its ranges, and takes its profiles from shapes=."
             )
         return self, options
 

@@ -112,5 +112,10 @@ def _entry_digest(key: str, data: bytes) -> bytes:
 
 
 def clear_cache() -> int:
-    """Empty nbtrt's cache on disk. Returns the bytes freed."""
+    """Empty nbtrt's cache on disk (docs/install.md), and return the bytes freed.
+
+    Example:
+        >>> nbtrt.clear_cache() > 0
+        True
+    """
     return Cache().shrink_to(-1)

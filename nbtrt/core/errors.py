@@ -8,7 +8,17 @@ from typing import Any
 
 
 class NbtrtError(Exception):
-    """Base of every error that a user can cause or meet."""
+    """The base of all nbtrt's errors (docs/troubleshooting.md).
+
+    An error that your model raises on your example comes out unchanged.
+
+    Example:
+        >>> try:
+        ...     fast(torch.randn(100, 16))
+        ... except nbtrt.NbtrtError as error:
+        ...     print(error)
+        Axis 0 of input is 100, ...
+    """
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows this in place of a traceback through nbtrt's own frames.

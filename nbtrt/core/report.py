@@ -33,30 +33,58 @@ _SITES_SHOWN = 3
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What a conversion built, op by op and engine by engine, and how accurate it is."""
+    """What a conversion built, op by op and engine by engine, and how accurate it is.
+
+    Ops are counted as you wrote them, less size arithmetic, asserts, `detach` and dropout. Loops,
+    branches and custom ops are counted by running them.
+
+    Attributes:
+        ops: Rows with `.op .count .status .reason .module .source .code .detail .cure .flops
+            .are_flops_known .precision .precision_note`. The status is `native`, `rewritten`,
+            `torch` or `onnxruntime`.
+        segments: In running order, with `.runs_in .ops .inputs .outputs .plan_bytes
+            .activation_bytes`. The last is None where the builder does not say.
+        accuracy: Has `.passed .executor .shapes .notes`; `.outputs` with `.max_abs .max_rel .cosine
+            .rtol .atol`; and when quantised, `.norm_error .norm_limit`.
+        precision: The one in which most FLOPs run, as built.
+        ranking: The layers that could be quantised, worst first, with `.module .op .source .error
+            .precision`.
+        kernels: Each `Kernel` that TensorRT built, in running order.
+        parts: Where Python runs around engines, with `.name .calls .time_share .engines .shapes`.
+        misses: Calls that ran in torch, with `.part .problem .count`.
+        shapes: The profiles, as `convert` takes them.
+        targets: The compute capabilities that the plans run on; empty for the default.
+        executor: What runs the engines.
+        hardware: What that runs on.
+        notices: What you should know, each a `str` with a `.kind`.
+        log: What the exporter and TensorRT printed.
+        metadata: An ONNX file's own, such as its class names.
+        builds: How often the builder ran; 0 if the cache had every plan.
+        seconds: How long the conversion took.
+    """
 
     model: str
     ops: tuple[OpRow, ...]
     segments: tuple[SegmentRow, ...] = ()
     accuracy: Accuracy = field(default_factory=Accuracy)
-    shapes: tuple[dict[str, str], ...] = ()  # the profiles, as `convert` takes them
-    precision: str = "fp32"  # the one in which most FLOPs run
+    shapes: tuple[dict[str, str], ...] = ()
+    precision: str = "fp32"
     builder: str = ""
     executor: str = ""
     hardware: str = ""
     notices: tuple[str, ...] = ()
-    log: tuple[str, ...] = ()  # what the exporter and TensorRT printed
-    builds: int = 0  # how often NVIDIA's builder ran; 0 if the cache had every plan
+    log: tuple[str, ...] = ()
+    builds: int = 0
     seconds: float = 0.0
-    parts: tuple[PartRow, ...] = ()  # where the model's own Python runs around engines
+    parts: tuple[PartRow, ...] = ()
     misses: tuple[MissRow, ...] = ()
-    ranking: tuple[RankedLayer, ...] = ()  # under int8, fp8 or int4: the worst layer first
-    targets: tuple[str, ...] = ()  # the compute capabilities that the plans run on
+    ranking: tuple[RankedLayer, ...] = ()
+    targets: tuple[str, ...] = ()
     kernels: Kernels = field(default_factory=Kernels)  # by engine, then profile, in running order
     engine_profiles: tuple[EngineProfile, ...] = ()
     part_calls: tuple[tuple[int, ...], ...] = ()  # in a run: of each variant, in each profile
     tf32: bool = False  # whether float32 products may run on tensor cores
-    metadata: dict[str, str] = field(default_factory=dict)  # an ONNX file's, such as class names
+    metadata: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "notices", tuple(map(Notice, self.notices)))
@@ -114,14 +142,17 @@ class Report:
 
     @functools.cached_property
     def bottlenecks(self) -> Bottlenecks:
-        """What most holds the engines back or makes them large, the worst first."""
+        """What most holds the engines back or makes them large, worst first (docs/kernels.md).
+
+        Each has `.kind .module .source .problem .cost .cure .kernels`.
+        """
         return find_bottlenecks(self)
 
     def floor(self, gpu: str | Gpu, sizes: Mapping[str, int] | None = None) -> float:
         """Estimate the seconds that the engines' arithmetic and memory traffic take on a GPU.
 
-        It is a floor, and no measurement or prediction. It is for a call at the first profile's
-        opt, or with the axes in `sizes` at those sizes; for a pipeline, it is for the whole run.
+        It is no measurement (docs/kernels.md). It is for one call at the first profile's opt, or at
+        `sizes`, as in `{"batch": 32}` or `{"x:0": 32}`. For a pipeline it is for the whole run.
         """
         return floor_at(self, gpu_named(gpu), checked_sizes(self, sizes)).seconds
 

@@ -51,7 +51,7 @@ def _option(default: Any, kind: str, takes: str, help: str, has_config: bool = F
 
 @dataclass(frozen=True)
 class Settings:
-    """The table of `convert`'s options, less its data. docs/reference.md explains each.
+    """The table of `convert`'s options, less its data. Its docstring explains each.
 
     The signature of `convert`, the flags and `%config TRTMagics` are all made from these fields.
     The help of a switch that is on by default describes its --no- form.

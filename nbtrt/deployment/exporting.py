@@ -27,7 +27,9 @@ def check_backend(backend: Any, format: str) -> None:
         hint = did_you_mean(str(backend), _BACKENDS)
         raise OptionError(f'backend must be "tensorrt" or "python"; got {backend!r:.60}.{hint}')
     if backend != "auto" and format != "triton":
-        raise OptionError('A backend is Triton\'s. Pass format="triton" (--format triton) too.')
+        raise OptionError(
+            'backend= is only for Triton. Pass format="triton" (--format triton) too.'
+        )
 
 
 def check_folder(folder: Path, inputs: Sequence[Path]) -> None:
@@ -54,7 +56,7 @@ def write_export(
     if batching not in (True, False):
         raise OptionError(f"batching must be True or False; got {batching!r:.60}.")
     if not batching and format != "triton":
-        raise OptionError('Only a server batches. Leave out batching=, or pass format="triton".')
+        raise OptionError('batching= is only for Triton. Leave it out, or pass format="triton".')
     check_backend(backend, format)
     if module is not None:
         split_reference(module)
@@ -77,7 +79,8 @@ def write_export(
         plans.write_plans(pruned(converted, ports, renames_engines=True), path, ports)
     else:
         raise OptionError(
-            "This model runs its own Python around its engines, so its inputs and outputs are not "
-            'theirs. Export it without rename= and outputs=, or with format="triton".'
+            "This model runs its own Python around its engines, so their inputs and outputs "
+            "cannot be renamed or left out. Export it without rename= and outputs=, or with "
+            'format="triton".'
         )
     return path

@@ -102,7 +102,7 @@ def write_plan(converted: Compiled, path: Path) -> None:
     """Write the plan alone, as trtexec does; or raise if no single plan computes the model."""
     if not converted.is_one_engine:
         raise FileError(
-            f"{path} would be one plan, and this model is more than one engine's work. Write "
+            f"{path} would be one plan, but no single engine computes this model. Write "
             "model.nbtrt for nbtrt.load, or a folder with --format plans."
         )
     try:

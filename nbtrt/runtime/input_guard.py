@@ -234,7 +234,10 @@ class InputGuard:
                 leaves.update(zip(self._paths_in[name], found, strict=True))
             tensor = leaves.get(path)
             if not isinstance(tensor, torch.Tensor) or tensor.dim() != len(self.space.axes[path]):
-                raise InputError(f"{path} is not the kind of tensor that it was converted for.")
+                raise InputError(
+                    f"{path} must be a tensor with {len(self.space.axes[path])} axes, as it was "
+                    "at the conversion. Pass one, or convert again with this call."
+                )
             return tensor
 
         for filler in self.fillers:
@@ -266,7 +269,7 @@ class InputGuard:
                 for d in (now, then)
             )
             raise GuardError(
-                f"It is called {now_text}, but was converted {then_text}.",
+                f"The module is called {now_text}, but was converted {then_text}.",
                 "Convert and call under the same autocast; --precision sets what runs inside.",
             )
 
@@ -294,7 +297,7 @@ class InputGuard:
     def _refuse_change(self, name: str, came: object, frozen: object) -> NoReturn:
         if type(came) is type(frozen) and holders_of(came):
             raise InputError(
-                f"{name} is not as it was at the conversion, and only tensors can change. Convert "
+                f"{name} has changed since the conversion, and only tensors can change. Convert "
                 "again with it as it is now, or pass what varies as tensors."
             )
         if came is inspect.Parameter.empty:

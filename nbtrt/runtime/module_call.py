@@ -18,7 +18,7 @@ from nbtrt.runtime.gradients import differentiable
 from nbtrt.runtime.origin import Origin, changed_since
 from nbtrt.runtime.original import OriginalInTorch
 
-_TRANSFORMED = "It is called under vmap, jvp or the like, which an engine cannot follow."
+_TRANSFORMED = "The module is called under vmap, jvp or the like, which an engine cannot follow."
 
 
 class ModuleCall:

@@ -209,7 +209,7 @@ class Part(StandIn):
         if self._weights[0] is not changes:
             self._weights = changes, list(self.module.parameters())
         if needs_gradient(self._weights[1], args, kwargs):
-            problem = "It runs under vmap, or a gradient is taken through it."
+            problem = "The call is under vmap, or a gradient is taken through it."
             return self._in_torch(InputError(problem), args, kwargs)
         if built_in.has_other_global_hooks:
             return self._in_torch(_stale("a global forward hook has come or gone"), args, kwargs)
@@ -271,8 +271,8 @@ class Part(StandIn):
 
 def _stale(why: str) -> InputError:
     return StaleError(
-        f"It is not as it was when its engines were built: {why}.",
-        "To bring them up to date, call nbtrt.refit on it (%trtrefit).",
+        f"The module has changed since its engines were built: {why}.",
+        "To bring them up to date, call nbtrt.refit (%trtrefit).",
     )
 
 

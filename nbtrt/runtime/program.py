@@ -382,7 +382,7 @@ def _run_in_torch(op: Op, values: Values, sizes: dict[str, Any], main: torch.dev
     except (RuntimeError, IndexError, ValueError) as error:
         if op.origin is None:
             raise GuardError(
-                f"The trace assumed of a size that depends on data that {first_line(error)}.",
+                f"A size that depends on data is not as the trace assumed: {first_line(error)}.",
                 "Convert again with this call as the example.",
             ) from None
         where = f"{op.origin.op} at {op.origin.line}"
@@ -396,7 +396,7 @@ def _check_shapes(op: Op, graph: Graph, values: Values, sizes: dict[str, Any]) -
             raise GuardError(
                 f"{op.target} gave {dtype_name(made.dtype)}{list(made.shape)}, where "
                 f"{dtype_name(kind.dtype)}{list(shape)} was expected.",
-                "Say how its shapes follow with torch.library.register_fake, and convert again.",
+                "Give the op a shape rule with torch.library.register_fake, and convert again.",
             )
 
 

@@ -83,7 +83,7 @@ def _explained(limit: Limit, is_too_small: bool) -> tuple[str, str]:
         else f"{limit.subject} holds a value beyond ±{limit.high:.3g}"
     )
     return (
-        f"{problem}, and there the engine's low precision gives wrong results.",
+        f"{problem}. At that scale the engine's low precision gives wrong results.",
         "Scale the input as the example was; or convert again with such a call as the example, or "
         "in calibration=.",
     )

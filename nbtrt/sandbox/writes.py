@@ -98,7 +98,8 @@ def unmap(tensors: Iterable[torch.Tensor]) -> None:
     """
     large = (x for x in tensors if x.is_cpu and not _is_small(x))
     foreign = [x for x in large if not x.untyped_storage().resizable()]
-    if not (foreign and psutil.LINUX):  # elsewhere psutil does not give a mapping's end
+    # Only on Linux does psutil give a mapping's end.
+    if not (foreign and psutil.LINUX and tensor_internals.CAN_SWAP_MEMORY):
         return
     maps = psutil.Process().memory_maps(grouped=False)
     files = (each.addr for each in maps if each.path.startswith("/") and each.perms.endswith("p"))

@@ -24,8 +24,8 @@ def histories_of(calls: Sequence[Shapes]) -> dict[Place, History]:
     for owner, shape in calls[0].items():
         if any(len(call[owner]) != len(shape) for call in calls):
             raise ShapeError(
-                f"{owner} has another rank from call to call. An engine has one rank for each "
-                "input: convert once for each rank."
+                f"The rank of {owner} differs from call to call, and an engine takes one rank for "
+                "each input. Convert once for each rank."
             )
     return {
         (owner, index): tuple(call[owner][index] for call in calls)

@@ -41,8 +41,9 @@ def completed(calls: Sequence[Shapes]) -> list[Shapes]:
         having = [call for call in calls if name in call]
         if len({len(call[name]) for call in having}) > 1:
             raise ShapeError(
-                f"{name} has another rank from call to call, and an engine has one. Take each kind "
-                "of call by itself: seen.forms has a recording for each."
+                f"The rank of {name} differs from call to call, and an engine takes one rank for "
+                "each input. Convert once for each kind of call: seen.forms has a recording for "
+                "each."
             )
         lacking = [call for call in filled if name not in call]
         if lacking:

@@ -38,7 +38,13 @@ _ADDING = threading.Lock()
 
 
 class Recording:
-    """The shapes of every call, and in a temporary file the tensors of an even sample of them."""
+    """The calls that `record` has seen. It can be passed as `shapes=`, or as `tune`'s data.
+
+    A pickled recording keeps only the shapes.
+
+    Attributes:
+        calls: The shapes of each call.
+    """
 
     # Those of one that was unpickled, which has only the shapes.
     _keep, _bytes, _spool = 0, 0, None
@@ -135,11 +141,12 @@ class Recording:
         headroom: float = 0.0,
         close_gaps: bool = False,
     ) -> list[dict[str, str]]:
-        """Propose up to `count` profiles that cover every call, with their opts near the calls.
+        """Propose up to `count` profiles that cover every call (docs/tuning.md).
 
-        `steps` takes only sizes in the steps that the calls show; without it, a conversion turns
-        to those if the model needs them. `headroom` is the share by which each max grows.
-        `close_gaps` makes one profile take all the sizes between the others.
+        `headroom` is the share by which each max grows. `steps` takes only sizes in the steps that
+        the calls show, such as multiples of 32, except on axis 0; without it, a conversion turns to
+        those if the model needs them. `close_gaps` widens the profile of the largest calls to all
+        sizes between the others, as `tune` does.
         """
         if not self.calls:
             raise ShapeError(
@@ -152,7 +159,7 @@ class Recording:
         return propose(self.calls, count, steps, headroom, close_gaps)
 
     def fit(self, shapes: Any) -> Fit:
-        """Measure the share of calls that these profiles cover, and how near an opt they lie."""
+        """Measure how these profiles suit the calls: `.covered`, `.distance` and `.shares`."""
         example = completed(self.calls or self.profiles())[0]  # type: ignore[arg-type]
         return fit_of(resolve(parse_profiles(shapes), example), completed(self.calls))
 
@@ -167,7 +174,19 @@ def _as_it_is_now(call: Call) -> Call:
 
 @contextlib.contextmanager
 def record(model: nn.Module, keep: int = limits.SAMPLED_CALLS) -> Iterator[Recording]:
-    """Note the shapes of every call that `model` takes inside the block, and store `keep` calls."""
+    """Note the shapes of every call that a model takes inside a `with` block.
+
+    Args:
+        model: A module. It may be deep in a library, even one that calls `forward` directly.
+        keep: The size of an even sample of calls, whose tensors are stored in a temporary file.
+            That grows with the logarithm of the number of calls, up to 4 GiB.
+
+    Example:
+        >>> with nbtrt.record(model) as seen:
+        ...     results = [model(x[:rows]) for rows in (1, 2, 2, 8)]
+        >>> seen.profiles()
+        [{'input': 'batch=1:2:8,16'}]
+    """
     if not isinstance(model, nn.Module):
         raise OptionError(f"record takes an nn.Module; got {type(model).__name__}.")
     if not isinstance(keep, int) or keep < 0:

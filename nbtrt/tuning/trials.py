@@ -117,21 +117,32 @@ def trials_text(trials: Sequence[Trial], chosen: Trial | None, word: str = "best
 
 @dataclass(repr=False)
 class Tuning:
-    """The result of `nbtrt.tune`. After an interrupt, `best` is None if no trial was accepted."""
+    """The result of `tune`.
+
+    Attributes:
+        best: The best module. After an interrupt it is None, if no trial was accepted.
+        winner: The trial that it comes from.
+        trials: Each with `.precision .shapes .score .plan_bytes .activation_bytes .latency
+            .tail_latency .throughput .accepted .reason .seconds .report`. Latencies are in
+            milliseconds, and need a GPU.
+        baseline: The original's score.
+        notes: How the best was chosen, and how the data was read.
+        is_interrupted: Whether an interrupt ended it early. The trials so far are kept.
+    """
 
     best: Any = None
-    winner: Trial | None = None  # the trial that `best` comes from
+    winner: Trial | None = None
     trials: list[Trial] = field(default_factory=list)
-    baseline: float | None = None  # the original's score
+    baseline: float | None = None
     max_drop: float = 0.0
-    notes: list[str] = field(default_factory=list)  # the first says how it was chosen
+    notes: list[str] = field(default_factory=list)
     is_interrupted: bool = False
     flags: list[str] = field(default_factory=list)  # of the line, that no setting records
     defaults: Settings = field(default_factory=Settings)  # which the line need not repeat
 
     @property
     def line(self) -> str:
-        """The magic line that reproduces the winner."""
+        """The magic line that reproduces the winner. Its `$data` stands for your variable."""
         if self.winner is None:
             return ""
         flags = format_flags(self.winner.options, self.defaults)

@@ -48,10 +48,28 @@ def tune(
 ) -> Tuning:
     """Build a model in several ways, and keep the best build that is good enough.
 
-    `data` is a recording, a DataLoader or any iterable of calls, and gives the ranges and the
-    calibration. A trial is accepted if `metric(model)`, higher being better, is within `max_drop`
-    of the original's, and it is inside the limits. With a GPU the best is the fastest; with none,
-    the smallest. The other options are `convert`'s. docs/tuning.md has the rest.
+    With a GPU the best is the fastest. With none, it has the lowest floor (docs/tuning.md).
+
+    Args:
+        model: What `convert` takes, or what `convert` or `accelerate` returned.
+        data: A recording, a DataLoader or any iterable of calls. A converted model has its own.
+        precisions: In the order tried. By default fp16 and fp32, and with a metric int8 too.
+        profiles: The numbers of profiles to try, unless `shapes` fixes them.
+        metric: A function from a model to its score, higher being better. A model in training mode
+            is scored as a copy in eval mode.
+        max_drop: How far a score may fall below the original's, as a difference.
+        max_memory: A limit on the plan and its activations, such as `"2G"`.
+        max_latency: A limit on the calls' 95th percentile, in milliseconds.
+        objective: `"latency"`, or `"throughput"` in samples (axis 0) a second.
+        seconds: No trial starts after this time, except the first.
+        headroom: The share by which to raise each max, where the model allows.
+        **options: Those of `convert`, for every trial.
+
+    Example:
+        >>> tuning = nbtrt.tune(model, [x[:1], x[:2], x], profiles=1)
+        Best of 2 trials: ...
+        >>> tuning.best(x[:5]).shape
+        torch.Size([5, 4])
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data")}
     with shown(None, is_long=True) as progress:

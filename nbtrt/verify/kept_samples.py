@@ -106,15 +106,16 @@ def chosen(
             found.append([s for s in held if not (entry.has_state and compared(entry, s).mismatch)])
     elif originals is None:
         raise OptionError(
-            "What was loaded does not hold the original, whose results samples are. Convert the "
-            "model again, and pass samples= when you save or export that."
+            "This was loaded from a file, and samples need the original model's results. Convert "
+            "the model again, and pass samples= when you save or export that."
         )
     else:
         found = [_passing(*pair, count) for pair in zip(compiled.entries(), originals, strict=True)]
         if not any(found):
             raise OptionError(
-                "On no call does it give the original's result plainly, as when it has kept state "
-                "or draws random numbers. Save it without samples=."
+                "No call can serve as a sample, as none repeats the original's result. That "
+                "happens when a model keeps state or draws random numbers. Save it without "
+                "samples=."
             )
     return tuple(replace(s, entry=number) for number, each in enumerate(found) for s in each)
 

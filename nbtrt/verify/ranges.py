@@ -159,7 +159,8 @@ def too_large_to_try(condition: Condition, point: Point, space: ShapeSpace) -> S
     name = max(symbols_in(condition.test), key=point.__getitem__)
     return ShapeError(
         f"{condition.line} depends on {condition.test}, which stops holding with "
-        f"{space.describe(name)} at {point[name]}: too large to try. Lower that axis's max.",
+        f"{space.describe(name)} at {point[name]}. That size is too large to try here, so the "
+        "engine could be wrong there. Lower that axis's max.",
         space.places(name)[0],
     )
 

@@ -2,6 +2,8 @@ import ast
 import contextlib
 import functools
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from nbtrt.core.torch_private import (
     tensor_internals,
     thread_modes,
 )
+from nbtrt.core.version import NEWEST_TORCH
 from nbtrt.frontends.torch.capture import numpy_arrays
 from tests.helpers import Router, Sandwich, twist
 
@@ -145,6 +148,42 @@ def test_a_torch_that_breaks_one_is_an_error_not_a_fallback(breakage, monkeypatc
     breakage(monkeypatch)
     with pytest.raises(nbtrt.NbtrtError, match="relies on a part of torch"):
         nbtrt.convert(Sandwich(), torch.randn(2, 4))
+
+
+NEWER_TORCH = """
+import sys, pytest, torch, nbtrt
+import torch._dynamo, torch.fx.experimental.symbolic_shapes
+del {name}
+x = torch.ones(2, 4)
+print(nbtrt.load(sys.argv[1])(x).tolist())
+with pytest.raises(nbtrt.NbtrtError, match="relies on a part of torch .* pip install torch=="):
+    nbtrt.convert(torch.nn.Linear(4, 4), x)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch.fx.experimental.symbolic_shapes.DimDynamic",
+        "torch.fx.experimental.symbolic_shapes._constrain_range_for_size",
+        "sys.modules['torch._higher_order_ops.scan'].scan_op",
+    ],
+)
+def test_a_torch_that_cannot_trace_still_loads_saved_files(name, tmp_path):
+    fast = nbtrt.convert(Sandwich(), torch.ones(2, 4))
+    fast.save(path := tmp_path / "saved.nbtrt")
+    command = [sys.executable, "-c", NEWER_TORCH.format(name=name), path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    torch.testing.assert_close(torch.tensor(ast.literal_eval(done.stdout)), fast(torch.ones(2, 4)))
+
+
+def test_torch_is_bounded_at_the_release_that_is_tested():
+    major, minor, _ = map(int, NEWEST_TORCH.split("."))
+    assert re.search(rf"torch>=[\d.]+,<{major}\.{minor + 1}\n", (ROOT / "setup.cfg").read_text())
+    assert f"torch=={NEWEST_TORCH}\n" in (ROOT / "scripts" / "constraints.txt").read_text()
 
 
 def patchable():

@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import nbtrt
 from nbtrt.frontends.torch.rewrites import registry
 from tests.cases.fault import Net
-from tests.helpers import Pair, assert_same, mlp, off_by, rows, twist
+from tests.helpers import IS_OLDER_TORCH, Pair, assert_same, mlp, off_by, rows, twist
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 X, ROWS = randn(4, 8), {"x": "2:8,8"}
@@ -299,7 +299,8 @@ def test_a_transform_inside_forward(name):
     model = net(TRANSFORMS[name])
     rows = 7 if name == "vmap" else 4  # torch's formulas for derivatives fix the sizes
     fast = nbtrt.convert(model, X, shapes={"x": f"4:{rows},8"})
-    assert (fast.report.coverage, len(fast.engines)) == (1, 1)
+    if not (name == "jvp" and IS_OLDER_TORCH):  # which cannot export it
+        assert (fast.report.coverage, len(fast.engines)) == (1, 1)
     assert_same(fast, model, randn(rows, 8))
 
 

@@ -314,7 +314,7 @@ def test_an_accelerated_object_follows_its_subject_unless_it_has_been_given_othe
     model, run = routes.accelerated()
     fast, other = nbtrt.accelerate(model, run, on_miss="raise"), trained(routes.Pipeline())
     trained(model)
-    with pytest.raises(nbtrt.NbtrtError, match=r"call nbtrt.refit on it \(%trtrefit\)"):
+    with pytest.raises(nbtrt.NbtrtError, match=r"call nbtrt.refit \(%trtrefit\)"):
         fast(rows(2))
     assert_same(nbtrt.refit(fast), model, rows(2))
     model.norm.load_state_dict(other.norm.state_dict(), assign=True)

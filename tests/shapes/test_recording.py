@@ -81,7 +81,7 @@ def test_calls_of_several_forms():
     with nbtrt.record(model) as seen:
         model(torch.ones(2, 4)), model(torch.ones(2, 4)), model(torch.ones(4))
     assert "in 2 forms" in repr(seen)
-    with pytest.raises(nbtrt.NbtrtError, match="another rank"):
+    with pytest.raises(nbtrt.NbtrtError, match=r"rank of .* differs"):
         seen.profiles()
 
 

@@ -222,7 +222,7 @@ def test_a_module_that_is_passed_in_and_changed_later():
     fast = nbtrt.convert(model, (x, head), tf32=False)
     assert_same(fast, model, x, head)
     head.weight.data.mul_(2)
-    with pytest.raises(nbtrt.NbtrtError, match="y is not as it was"):
+    with pytest.raises(nbtrt.NbtrtError, match="y has changed since"):
         fast(x, head)
 
 

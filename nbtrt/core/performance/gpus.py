@@ -11,10 +11,19 @@ from nbtrt.core.errors import OptionError, did_you_mean
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU's memory bandwidth in GB/s, and its dense peak rates in TFLOP/s.
+    """A GPU's peak rates, for the floor. A rate that is left out is the next wider format's.
 
-    `fp32` is that of the CUDA cores, and the others are the tensor cores'. One that is left out
-    is taken to be that of the next wider format.
+    Attributes:
+        name: What reports call it.
+        bandwidth: Of its memory, in GB/s.
+        fp32: The CUDA cores' dense rate, in TFLOP/s.
+        tf32: The tensor cores' rate, likewise.
+        fp16: The same, and for bf16.
+        int8: The same, and for FP8.
+
+    Example:
+        >>> fast.report.floor(nbtrt.Gpu("mine", bandwidth=448, fp32=19, fp16=77)) < 1e-3
+        True
     """
 
     name: str

@@ -85,7 +85,25 @@ class SourceLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """One step of an engine, and all that is fused into it."""
+    """One step of an engine, and all that TensorRT has fused into it.
+
+    Attributes:
+        name: A plain name, such as "linear + GELU".
+        tensorrt_name: TensorRT's own.
+        kind: `matmul`, `convolution`, `attention` (fused), `reduction`, `elementwise`, `lookup`,
+            `copy`, or `check` for nbtrt's checks of values.
+        engine: Its engine's number.
+        profile: Its profile's number. An engine with fixed shapes has only profile 0.
+        precision: For a product, its narrower operand's; otherwise its largest tensor's. INT4
+            weights count as `int4`, though they compute in half.
+        asked_precision: For a product, the precision in its graph.
+        lines: Your lines in it. The first does most of its work, and sums by module charge that
+            one.
+        tensors: Each with `.role .dtype .shape .bytes`. A dynamic size is -1.
+        live_bytes: The activations that exist while it runs, at the profile's max.
+        is_estimate: Whether a size depends on data, or it is in a loop, a branch or an RNN. Those
+            are counted once, and products inside a branch not at all.
+    """
 
     name: str
     kind: Kind
@@ -93,13 +111,13 @@ class Kernel:
     profile: int
     precision: str
     tensorrt_name: str
-    lines: tuple[SourceLine, ...]  # the op that does most of its work comes first
+    lines: tuple[SourceLine, ...]
     tensors: tuple[KernelTensor, ...]
     work: Growth  # FLOPs
     traffic: Growth  # bytes
-    live_bytes: float = 0.0  # of the activations that exist while it runs, at the profile's max
-    is_estimate: bool = False  # a size depends on data or could not be traced, or it is in a loop
-    asked_precision: str = ""  # of a product: the one in its graph
+    live_bytes: float = 0.0
+    is_estimate: bool = False
+    asked_precision: str = ""
     unfused_for: str = ""  # of attention's softmax: "float32", "head size", "one head", "tanh"...
     head_size: int = 0  # of the same
 
@@ -110,12 +128,15 @@ class Kernel:
 
     @property
     def bytes(self) -> float:
-        """What it reads and writes at the profile's opt, weights included."""
+        """What it reads and writes at the profile's opt, weights included.
+
+        An embedding or a slice counts only the part that it touches.
+        """
         return self.traffic.usual
 
     @property
     def ops(self) -> tuple[str, ...]:
-        """The user's ops that are fused into it."""
+        """The model's ops that are fused into it."""
         return tuple(dict.fromkeys(line.op for line in self.lines))
 
     @property

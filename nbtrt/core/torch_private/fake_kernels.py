@@ -8,8 +8,12 @@ from typing import Any, cast
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
-from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+from nbtrt.core.torch_private import changes
+
+with changes.explained():
+    from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
 
 # From an op's args and kwargs, and a maker of sizes that depend on data, to its fake results.
 ShapeRule = Callable[[Any, Any, Callable[[], Any]], Any]

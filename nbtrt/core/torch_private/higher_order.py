@@ -10,13 +10,17 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._higher_order_ops.associative_scan import associative_scan_op
-from torch._higher_order_ops.cond import cond_op
-from torch._higher_order_ops.flex_attention import flex_attention
-from torch._higher_order_ops.map import map_impl
-from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from nbtrt.core.torch_private import changes
+
+with changes.explained():
+    from torch._higher_order_ops.associative_scan import associative_scan_op
+    from torch._higher_order_ops.cond import cond_op
+    from torch._higher_order_ops.flex_attention import flex_attention
+    from torch._higher_order_ops.map import map_impl
+    from torch._higher_order_ops.scan import scan_op
+    from torch._higher_order_ops.while_loop import while_loop_op
+    from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_unflatten"]
 

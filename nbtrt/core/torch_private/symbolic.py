@@ -12,18 +12,10 @@ from unittest import mock
 
 import torch
 
-from nbtrt.core.errors import MachineError
+from nbtrt.core.torch_private import changes
 from nbtrt.core.torch_private.op_schemas import named_arguments
 
-
-def _unsupported(problem: object) -> MachineError:
-    return MachineError(
-        f"nbtrt relies on a part of torch that {torch.__version__} has changed ({problem}), so it "
-        "cannot trace models safely. Upgrade nbtrt, or run: pip install torch==2.14.1"
-    )
-
-
-try:
+with changes.explained():
     from torch import _meta_registrations
     from torch._dispatch.python import enable_python_dispatcher
     from torch._library.fake_impl import FakeImplCtx
@@ -32,8 +24,6 @@ try:
     from torch.fx.experimental import _config as shape_config
     from torch.fx.experimental import proxy_tensor
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
-except ImportError as error:
-    raise _unsupported(error) from None
 
 __all__ = ["FakeTensor", "FakeTensorMode", "statically_known_true"]
 
@@ -273,7 +263,7 @@ def check_torch() -> None:
     """
     op = torch.ops.aten.relu.default
     heard: list[Any] = []
-    try:
+    with changes.explained():
         with traced_with({op: op}, print), any_tf32_setting():
             fakes = FakeWorld()
         with fakes.active(), tagging_new_nodes({}):
@@ -282,10 +272,8 @@ def check_torch() -> None:
             watch_guards(shape_env_of(tensor), heard.append)
             name, span = symbol_name(size), data_range(shape_env_of(tensor), symbol_name(size))
             works = bool(size > 3) and heard and (str(expression_of(size)), span) == (name, (1, 9))
-    except (AttributeError, ImportError, TypeError, KeyError) as error:
-        raise _unsupported(error) from None
     if not works:
-        raise _unsupported("its guards on sizes go unrecorded")
+        raise changes.changed("its guards on sizes go unrecorded")
 
 
 def input_ranges(program: Any) -> Iterator[list[tuple[int, tuple[str, int, int] | None]]]:

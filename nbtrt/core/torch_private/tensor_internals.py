@@ -9,6 +9,7 @@ import torch
 
 _storage_address = torch._C._data_address  # type: ignore[attr-defined]
 _is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -20,7 +20,7 @@ import torch
 from nbtrt.backend.fallback import SeededSession
 from nbtrt.backend.preview import from_numpy, to_numpy
 from nbtrt.core.calls import Call
-from nbtrt.core.errors import FileError, UnsupportedError, first_line
+from nbtrt.core.errors import ExecutionError, FileError, UnsupportedError, first_line
 from nbtrt.core.files import as_path
 from nbtrt.frontends.onnx.external_data import load_external_data
 from nbtrt.ir.onnx_graph import HELD_TYPES, OPSET, TORCH_TYPES, OnnxGraph
@@ -83,11 +83,26 @@ class OnnxFile:
                 call.tensors.values(), map(declared_dtype, file.arguments.values()), strict=True
             )
             call = call.with_tensors(x.to(dtype) for x, dtype in typed)
-        results = file.session.run(file.feed(call))
+        _refuse_reads_past_a_cache(file.graph, feed := file.feed(call))
+        results = file.session.run(feed)
         pairs = list(zip(self.graph.proto.graph.output, map(from_numpy, results), strict=True))
         self.output_ranks |= {value.name: x.dim() for value, x in pairs}
         outputs = [x.to(declared_dtype(value)) for value, x in pairs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _refuse_reads_past_a_cache(graph: OnnxGraph, feed: dict[str, np.ndarray]) -> None:
+    """Raise if a GroupQueryAttention is told of more tokens than its cache and the call hold.
+
+    A derived call can do that, and ONNX Runtime 1.23 would read beyond the cache's memory.
+    """
+    for node in (n for n in graph.proto.graph.node if n.op_type == "GroupQueryAttention"):
+        keys, last = feed.get(node.input[3]), feed.get(node.input[5])
+        new_tokens = max((x.shape[1] for x in feed.values() if x.ndim in (2, 3)), default=1)
+        if keys is not None and last is not None and last.max() >= keys.shape[2] + new_tokens:
+            raise ExecutionError(
+                f"{node.input[5]} counts more tokens than {node.input[3]} and this call hold."
+            )
 
 
 def _narrow(graph: onnx.GraphProto) -> None:

@@ -227,7 +227,7 @@ class FilePlanner(Planner):
             return found
         if not segment.ops:
             raise UnsupportedError(
-                f"TensorRT refuses {self._file.name}, though none of its nodes: "
+                f"TensorRT refuses {self._file.name} as a whole, and blames none of its nodes: "
                 f"{failure.message}. Check the types of its inputs and outputs."
             )
         return [blamed(op, failure.stage, failure.message) for op in segment.ops]

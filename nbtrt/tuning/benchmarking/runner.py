@@ -57,13 +57,23 @@ def benchmark(
     seconds: float = 5.0,
     progress: OnProgress | None = None,
 ) -> Timings:
-    """Time converted modules, given singly or as `{name: module}`, against eager torch.
+    """Time converted modules against eager torch (docs/dashboard.md has the method).
 
-    They are timed on `args` and `kwargs`, by default the example at opt, and along each ranged
-    axis in `axes` (names, or "x:0"; by default all, and `()` for none). `compile` adds
-    `torch.compile`, and `baselines` any other callables. `seconds` is the time budget.
+    Args:
+        *modules: Converted modules, singly or as `{name: module}`. Or accelerated objects, which
+            take only `args` and `seconds`, and are timed end to end and by part.
+        args: The inputs; by default the example at opt. For an accelerated object, another run.
+        kwargs: The keyword inputs.
+        axes: The axes to sweep, by name or as `"x:0"`. By default all, and `()` for none.
+        compile: Time `torch.compile` too.
+        baselines: Other callables to time, by name.
+        seconds: The time budget.
+        progress: A function that is told the share that is done, and a label.
 
-    What `accelerate` returns is timed on its run, or on the function given as `args`.
+    Example:
+        >>> timings = nbtrt.benchmark({"fast": fast}, seconds=1)
+        >>> timings.speedup("fast")
+        Speedup(ratio=..., low=..., high=...)
     """
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < 1e6:
         raise OptionError(f"seconds must be a positive number; got {seconds!r}.")

@@ -90,13 +90,18 @@ class Speedup:
 
 @dataclass(frozen=True, repr=False)
 class Timings:
-    """The result of `nbtrt.benchmark`."""
+    """The result of `benchmark`.
+
+    Attributes:
+        segments: For each series, milliseconds by segment.
+        kernels: For each series on a GPU, milliseconds by kernel.
+    """
 
     series: tuple[Series, ...]
     main: Measurement
     sweeps: tuple[Sweep, ...] = ()
-    segments: dict[str, dict[str, float]] = field(default_factory=dict)  # series, segment, ms
-    kernels: dict[str, dict[Kernel, float]] = field(default_factory=dict)  # series, kernel, ms
+    segments: dict[str, dict[str, float]] = field(default_factory=dict)
+    kernels: dict[str, dict[Kernel, float]] = field(default_factory=dict)
     hardware: str = ""
     notes: tuple[str, ...] = ()
 
@@ -142,9 +147,9 @@ class Timings:
         ]
 
     def speedup(self, name: str | None = None, baseline: str | None = None) -> Speedup:
-        """Return the speed-up of one series over another, with its confidence interval.
+        """Return the speed-up of one series over another: `.ratio`, between `.low` and `.high`.
 
-        By default it is that of the first converted module over the first series.
+        By default it is that of the first converted module over eager torch.
         """
         name = name or next(s.name for s in self.series if s.is_converted)
         baseline = baseline or self.series[0].name
@@ -204,7 +209,11 @@ class Timings:
         return "\n".join([*lines, *self.notes])
 
     def plot(self, kind: str = "all") -> Any:
-        """Draw a matplotlib figure: distribution, latency, throughput, segments, layers or all."""
+        """Return a matplotlib figure.
+
+        `kind` is `"all"`, `"distribution"`, `"latency"`, `"throughput"`, `"segments"` or
+        `"layers"`.
+        """
         from nbtrt.widgets.plots import timings_figure
 
         return timings_figure(self, kind)

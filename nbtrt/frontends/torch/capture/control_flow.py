@@ -57,9 +57,9 @@ def while_loop(goes_on: Body, body: Body, carried: Sequence[Any], more: Sequence
     return tree_unflatten(ends, layout)
 
 
-def scan(body: Body, starts: Sequence[Tensor], xs: Sequence[Tensor], more: Sequence[Any]) -> Any:
+def scan(body: Body, starts: Sequence[Tensor], xs: Sequence[Tensor], additional_inputs: Any) -> Any:
     """Trace one pass over a row of each of `xs`."""
-    return _over_rows(lambda _, carried, rows: body(*carried, *rows, *more), starts, xs)
+    return _over_rows(lambda _, state, rows: body(*state, *rows, *additional_inputs), starts, xs)
 
 
 def associative_scan(combine: Body, xs: Sequence[Tensor], additional_inputs: Any) -> Any:

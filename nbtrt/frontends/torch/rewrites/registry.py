@@ -78,11 +78,22 @@ def _key(overload: Any) -> str:
 
 
 def converter(op: Any) -> Callable[[Function], Function]:
-    """Register a few lines of plain torch that compute `op` with ops that TensorRT takes.
+    """Return a decorator that registers a function of plain torch as the way to compute an op.
 
-    `op` is an ATen op (`torch.ops.aten.igamma`, `"igamma"`) or a `torch.library` op. The function
-    gets the op's arguments and may return NotImplemented to pass. Each conversion checks it against
-    the op. Registering again replaces the earlier converter.
+    The function takes the op's arguments, less any trailing ones that have their default, and may
+    return `NotImplemented` to pass. Its Python may depend on sizes, but not on values. It applies
+    where the model calls the op itself. Each conversion compares it with the op, even with
+    `verify=False`, and does not use one that differs. Registering again replaces it.
+
+    Args:
+        op: An ATen op, a `torch.library` op, or the name of one.
+
+    Example:
+        >>> @nbtrt.converter(torch.ops.aten.relu)
+        ... def relu(x):
+        ...     return x.clamp(min=0)
+        >>> [row.op for row in nbtrt.analyze(model, x).ops if row.status == "rewritten"]
+        ['aten.relu']
     """
     overloads = _overloads(op)
 
@@ -96,7 +107,14 @@ def converter(op: Any) -> Callable[[Function], Function]:
 
 
 def remove_converter(op: Any) -> None:
-    """Forget the converter registered for `op`."""
+    """Forget the converter that was registered for an op.
+
+    Args:
+        op: As for `converter`.
+
+    Example:
+        >>> nbtrt.remove_converter("relu")
+    """
     removed = [_converters.pop(_key(overload), None) for overload in _overloads(op)]
     if not any(removed):
         raise OptionError(
@@ -106,12 +124,26 @@ def remove_converter(op: Any) -> None:
 
 
 def disable_rewrite(op: Any) -> None:
-    """Give `op` to TensorRT as it is; if TensorRT refuses, it stays in torch."""
+    """Switch off nbtrt's own rewrite of an op. If TensorRT then refuses it, it stays in torch.
+
+    Args:
+        op: As for `converter`.
+
+    Example:
+        >>> nbtrt.disable_rewrite("cumprod")
+    """
     _disabled.update(map(_key, _overloads(op)))
 
 
 def enable_rewrite(op: Any) -> None:
-    """Undo `disable_rewrite`."""
+    """Undo `disable_rewrite`.
+
+    Args:
+        op: As for `converter`.
+
+    Example:
+        >>> nbtrt.enable_rewrite("cumprod")
+    """
     _disabled.difference_update(map(_key, _overloads(op)))
 
 
