@@ -54,7 +54,7 @@ CLASSES = {
     nbtrt.NbtrtError: "",
 }
 _FLAGS = {f.key: f.opposite if f.is_on_by_default else f.spelling for f in CONVERT_FLAGS}
-_OPTIONS = {
+OPTIONS = {
     name: each
     for name, each in inspect.signature(nbtrt.convert).parameters.items()
     if each.kind is each.KEYWORD_ONLY
@@ -96,8 +96,8 @@ def _function(function: Any) -> Iterator[str]:
 def _options(doc: Docstring) -> Iterator[str]:
     """Yield `convert`'s arguments, and then its options with their flags and defaults."""
     about = {param.arg_name: param.description for param in doc.params}
-    yield _table(("Argument", "Is"), [(f"`{n}`", about[n]) for n in about if n not in _OPTIONS])
-    options = (_OPTIONS[name] for name in about if name in _OPTIONS)
+    yield _table(("Argument", "Is"), [(f"`{n}`", about[n]) for n in about if n not in OPTIONS])
+    options = (OPTIONS[name] for name in about if name in OPTIONS)
     rows = [(f"`{o}`".replace("'", '"'), f"`{_FLAGS[o.name]}`", about[o.name]) for o in options]
     yield _table(("Option and default", "Flag", "Means"), rows)
 
@@ -122,7 +122,7 @@ def _signature(function: Any) -> str:
     own = [each.replace(annotation=each.empty) for each in listed if each.name != "self"]
     if "__signature__" in vars(function):
         rest = inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)
-        own = [*(each for each in own if each.name not in _OPTIONS), rest]
+        own = [*(each for each in own if each.name not in OPTIONS), rest]
     return str(inspect.Signature(own)).replace("'", '"')
 
 

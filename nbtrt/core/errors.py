@@ -17,7 +17,7 @@ class NbtrtError(Exception):
         ...     fast(torch.randn(100, 16))
         ... except nbtrt.NbtrtError as error:
         ...     print(error)
-        Axis 0 of input is 100, ...
+        Axis 0 of input is 100 (shape (100, 16)), but its spec allows 1 to 32. ...
     """
 
     def _render_traceback_(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Limits on what nbtrt accepts. docs/guarantees.md states them."""
+"""Limits on what nbtrt accepts. The docs state each beside its feature."""
 
 MAX_RANK = 8  # TensorRT's own limit
 MAX_AXIS_SIZE = 2**31 - 1

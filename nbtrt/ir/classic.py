@@ -1,6 +1,6 @@
 """Respells a graph for classic TensorRT's parser, which reads less of ONNX than RTX's does.
 
-The result computes the same. docs/gpus.md lists each difference, with the releases that have it.
+The result computes the same. docs/engines.md lists each difference, and the releases with it.
 """
 
 from __future__ import annotations

@@ -19,8 +19,9 @@ from torch import nn
 from torch.utils import data
 
 from nbtrt.core import user_code
+from nbtrt.core.errors import UnsupportedError
 from nbtrt.core.structure import slots_of
-from nbtrt.core.torch_private import module_internals, script_internals
+from nbtrt.core.torch_private import dynamo, module_internals, script_internals
 
 Contents = dict[Any, Any]
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -220,6 +221,16 @@ class Overlay(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self.under[name]
+
+    def __contains__(self, name: object) -> bool:
+        # Dynamo keys its code on a function's code alone. What it compiled for the copy would serve
+        # the user's own function too, with the copy's weights.
+        if dynamo.is_reading_a_global():
+            raise UnsupportedError(
+                "torch compiles the bodies of cond, scan and their kin, and these belong to a "
+                "function that uses a global module. Make it the forward of an nn.Module."
+            )
+        return super().__contains__(name)
 
 
 class WeightTable(dict[str, Any]):

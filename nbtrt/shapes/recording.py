@@ -185,7 +185,7 @@ def record(model: nn.Module, keep: int = limits.SAMPLED_CALLS) -> Iterator[Recor
         >>> with nbtrt.record(model) as seen:
         ...     results = [model(x[:rows]) for rows in (1, 2, 2, 8)]
         >>> seen.profiles()
-        [{'input': 'batch=1:2:8,16'}]
+        [{'input': '1:2:8,16'}]
     """
     if not isinstance(model, nn.Module):
         raise OptionError(f"record takes an nn.Module; got {type(model).__name__}.")

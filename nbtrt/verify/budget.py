@@ -1,4 +1,4 @@
-"""Limits what a check may cost. docs/accuracy.md states the limits."""
+"""Limits what a check may cost. docs/methods.md states the limits."""
 
 from __future__ import annotations
 

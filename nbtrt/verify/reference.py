@@ -46,7 +46,8 @@ class Rejected(Exception):
 
     def __init__(self, error: Exception, is_due_to_sizes: bool) -> None:
         self.line, self.is_due_to_sizes = line_of(error), is_due_to_sizes
-        super().__init__(f"{self.line} raises {type(error).__name__}: {first_line(error, 200)}")
+        where = self.line if self.line.source else "the model"
+        super().__init__(f"{where} raises {type(error).__name__}: {first_line(error, 200)}")
 
 
 def run_original(

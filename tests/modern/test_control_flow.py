@@ -354,3 +354,24 @@ def test_a_score_function_may_hide_keys_by_their_scores():
     fast = nbtrt.convert(attend, randn(1, 2, 4, 16))
     assert fast.report.coverage == 1
     assert_same(fast, attend, randn(1, 2, 4, 16).abs())
+
+
+LAYER = nn.Linear(8, 8)
+
+
+def branch_on_a_global(x):
+    return torch.cond(x.sum() > 0, lambda h: LAYER(h), lambda h: h * 2, (x,))
+
+
+def scan_on_a_global(x):
+    return scan(lambda state, row: (torch.tanh(LAYER(state)), LAYER(row)), x[0] * 0, x)[1]
+
+
+@pytest.mark.cpu_models
+@pytest.mark.parametrize("function", [branch_on_a_global, scan_on_a_global])
+def test_a_body_that_uses_a_global_module_is_refused_and_goes_on_following_it(function):
+    with pytest.raises(nbtrt.NbtrtError, match="Make it the forward of an nn"):
+        nbtrt.convert(function, X.abs())
+    with torch.no_grad():
+        nn.init.normal_(LAYER.bias)
+        torch.testing.assert_close(function(X.abs()), LAYER(X.abs()))

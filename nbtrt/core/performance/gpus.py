@@ -1,4 +1,4 @@
-"""The peak rates of common GPUs. docs/kernels.md says where each figure is from."""
+"""The peak rates of common GPUs. docs/methods.md says where each figure is from."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -80,3 +81,9 @@ def is_compiled(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):
         return "_orig_mod" in value._modules or vars(value).get("_compiled_call_impl") is not None
     return "_torchdynamo_orig_callable" in getattr(value, "__dict__", {})
+
+
+def is_reading_a_global() -> bool:
+    """Return whether the caller was called by Dynamo, as it traces the load of a global."""
+    asker = inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
+    return asker is not None and asker.f_code.co_name == "_load_global"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import onnxruntime
 from onnx import NodeProto, TensorProto
 
 from nbtrt.frontends.onnx.writing import NotWritten, Writer
@@ -165,7 +166,9 @@ def grouped_query_attention(w: Writer) -> list[NodeProto]:
     own, keys = w.add("Unsqueeze", places, [1, 3]), _positions(w, k)
     sees = w.add("LessOrEqual", keys, own)
     if (window := w.options.get("local_window_size", -1)) > 0:
-        sees = w.add("And", sees, w.add("Greater", keys, w.add("Sub", own, window)))
+        # ONNX Runtime 1.23 does not count the token itself towards its window.
+        reach = window + 1 if onnxruntime.__version__.startswith("1.23.") else window
+        sees = w.add("And", sees, w.add("Greater", keys, w.add("Sub", own, reach)))
     k, v = (_for_each_head(w, x, heads, shared, size) for x in (k, v))
     if more:
         more = w.add("Pad", more, w.add("Concat", [0] * 7, _missing(w, more, k), axis=0))
