@@ -6,13 +6,13 @@ import contextlib
 import functools
 import platform
 import re
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from nbtrt.backend import flavours
+from nbtrt.core import log_capture
 
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -59,8 +59,7 @@ class Machine:
 
 def this_machine() -> Machine:
     """Inspect the GPUs, the driver, torch and TensorRT, and return what is found."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of a bad driver; the preflight says more
+    with log_capture.collect([]):  # torch warns of a bad driver; the preflight says more
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = tuple(
         Gpu(torch.cuda.get_device_name(i), torch.cuda.get_device_capability(i))

@@ -47,7 +47,9 @@ _NOT_RTX = (
     'the TensorRT backend does not load a plan of TensorRT-RTX, though with backend="tensorrt" '
     "the server's container builds its own"
 )
-_NO_PLAN_YET = "It has no plan yet. In the server's container, on its GPU, run: sh trtexec.sh"
+_NO_PLAN_YET = (
+    "The model has no plan yet. In the server's container, on its GPU, run: sh trtexec.sh"
+)
 _KNOWN_OPS = ("aten", "nbtrt", "onnxruntime", "torchvision")
 _UNSAFE_NAME = (
     "The Python backend hands a model's path to a shell unquoted, so it cannot load this folder. "
