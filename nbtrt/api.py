@@ -102,7 +102,7 @@ def convert(
         workspace: The builder's limit on scratch memory, in bytes; by default the whole GPU.
         optimization_level: 0 to 5. TensorRT's default is 3, and higher levels build longer.
         target_gpus: Compute capabilities for an RTX plan, such as `"8.6"`. By default this GPU's;
-            with none, Ampere and later.
+            with no GPU, Ampere and later.
         input_values: Ranges for an ONNX input whose values are a shape (docs/onnx.md).
         narrow_float64: Read an ONNX file's float64 as float32.
         cuda_graphs: Replay each engine as a CUDA graph.
@@ -169,7 +169,7 @@ def accelerate(
         on_miss: For a call that no engine takes: `"torch"` runs it there, and `"raise"` raises.
         profiles: How many profiles each part may learn from its calls.
         **options: Those of `convert`. The run's own calls calibrate and verify; `calibration` adds
-            inputs for the first part that it calls.
+            inputs for the first part that it calls. A pipeline's prompts go in the run.
 
     Example:
         >>> accelerated = nbtrt.accelerate(model, lambda model: [model(x[:1]), model(x)])

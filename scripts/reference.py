@@ -54,6 +54,7 @@ CLASSES = {
     nbtrt.NbtrtError: "",
 }
 _FLAGS = {f.key: f.opposite if f.is_on_by_default else f.spelling for f in CONVERT_FLAGS}
+_FLAGS["shapes"] = "--shape`, `--axis`, `--profile`, `--shapes"
 OPTIONS = {
     name: each
     for name, each in inspect.signature(nbtrt.convert).parameters.items()

@@ -160,6 +160,8 @@ class ModuleSource(TorchSource, ModelSource):
                 ) from None
             is_models = not isinstance(error, NbtrtError | MemoryError | torch.OutOfMemoryError)
             if is_models and original is not None and outcome_of_users(original, self.example):
+                if isinstance(error.__context__, UnsupportedError):  # Dynamo wraps and extends it
+                    raise UnsupportedError(first_line(error.__context__)) from None
                 raise unfaithful(f"{line_of(error)} raises {first_line(error)}") from error
             raise
         if original is not None:

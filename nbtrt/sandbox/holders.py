@@ -227,8 +227,8 @@ class Overlay(dict[str, Any]):
         # the user's own function too, with the copy's weights.
         if dynamo.is_reading_a_global():
             raise UnsupportedError(
-                "torch compiles the bodies of cond, scan and their kin, and these belong to a "
-                "function that uses a global module. Make it the forward of an nn.Module."
+                "A function that uses a global module cannot hold code that torch compiles, such "
+                "as cond, scan or flex_attention. Make it the forward of an nn.Module."
             )
         return super().__contains__(name)
 

@@ -20,7 +20,7 @@ def examples_in(page):
 
 def commands_in(code):
     """nbtrt's own, less the self-test, which has its tests and takes long."""
-    lines = (shlex.split(line.rstrip("\\"), comments=True) for line in code.splitlines())
+    lines = (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines())
     return [words for words in lines if words[:1] == ["nbtrt"] and words[1] != "selftest"]
 
 

@@ -49,8 +49,10 @@ def test_every_magic_is_listed():
 
 def test_troubleshooting_quotes_real_messages():
     trees = (ast.parse(path.read_text()) for path in (ROOT / "nbtrt").rglob("*.py"))
-    nodes = (node for tree in trees for node in ast.walk(tree))
-    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    strings = (node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+    texts = "\n".join(str(node.value) for node in strings)
     cells = re.findall(r"(?m)^\| (`.*?`) \|", (ROOT / "docs" / "troubleshooting.md").read_text())
     quotes = [quote for cell in cells for quote in re.findall("`(.*?)`", cell)]
     assert len(quotes) > 40

@@ -370,7 +370,7 @@ def scan_on_a_global(x):
 @pytest.mark.cpu_models
 @pytest.mark.parametrize("function", [branch_on_a_global, scan_on_a_global])
 def test_a_body_that_uses_a_global_module_is_refused_and_goes_on_following_it(function):
-    with pytest.raises(nbtrt.NbtrtError, match="Make it the forward of an nn"):
+    with pytest.raises(nbtrt.NbtrtError, match=r"^A function that uses .* nn\.Module\.$"):
         nbtrt.convert(function, X.abs())
     with torch.no_grad():
         nn.init.normal_(LAYER.bias)

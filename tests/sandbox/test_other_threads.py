@@ -15,6 +15,7 @@ import torch
 from torch import randn
 
 import nbtrt
+from nbtrt.backend.machine import this_machine
 from tests.cases.fault import Net
 from tests.helpers import assert_same, mlp
 
@@ -77,6 +78,20 @@ def test_their_prints_and_warnings_arrive_and_the_models_do_not():
         convert_beside(talk, Net(noisy))
     assert out.getvalue() == "epoch\n" * len(lines) and len(lines) > 10
     assert sum(str(each.message) == "loss" for each in heard) == len(lines)
+
+
+@pytest.mark.no_gpu
+def test_their_warnings_arrive_while_torchs_about_a_driver_are_held_back(monkeypatch):
+    def is_available():
+        warnings.warn("an old driver", stacklevel=1)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(warnings.warn, "loss").result()
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    with pytest.warns(UserWarning) as heard:
+        this_machine()
+    assert [str(each.message) for each in heard] == ["loss"]
 
 
 SERVER = {"scale": 2.0, "requests": 0, "log": [], "forwards": 0}
