@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from nbtrt.core.calls import Call
 from nbtrt.core.conventions import LONGEST_TEXT, is_cache
 from nbtrt.ir.cache_ops import LENGTH_AXIS
 from nbtrt.ir.graph import Graph
+from nbtrt.runtime.dispatch import Site
 from nbtrt.shapes import samples
 from nbtrt.shapes.learning import CACHE_AXIS, histories_of
 from nbtrt.shapes.ranges import Point, Range, corner
@@ -49,7 +50,7 @@ def with_a_profile_for_one_row(space: ShapeSpace, graph: Graph) -> ShapeSpace:
     return replace(space, profiles=(*prompts, mixed[0] | {name: Range.fixed(1)}))
 
 
-def source_lengths(log: CallLog) -> frozenset[int]:
+def source_lengths(log: CallLog, missed: Mapping[Site, Sequence[Call]]) -> frozenset[int]:
     """Return the lengths of the texts that an encoder was given, if a decoder reads its results."""
     firsts = [form.calls[0] for _, form in log.each_form()]
     has_cache = [any(map(is_cache, call.arguments)) for call in firsts]
@@ -58,6 +59,12 @@ def source_lengths(log: CallLog) -> frozenset[int]:
         if any(has_cache) and not decodes:
             ids = [p for p, x in call.tensors.items() if (x.dim(), x.dtype) == (2, torch.int64)]
             lengths.update(shapes[path][1] for shapes in form.shapes for path in ids[:1])
+    in_the_run = lengths - {1}
+    # A call that missed has its text's length where the run's calls of that site had theirs.
+    for site, form in log.each_form():
+        places = _source_axes(form.calls, in_the_run)
+        for call, (path, axis) in itertools.product(missed.get(site, ()), places):
+            lengths.update(call.shapes.get(path, ())[axis : axis + 1])
     return frozenset(lengths - {1})
 
 
@@ -72,9 +79,9 @@ def _source_axes(calls: Sequence[Call], lengths: Set[int]) -> list[Place]:
 
 
 def with_another_source(form: Form, lengths: Set[int]) -> Form:
-    """Add a call on a longer text for the encoder, if the run had only one length of those."""
-    call = form.calls[0]
-    if len(lengths) != 1 or not (axes := _source_axes(form.calls, lengths)):
+    """Add a call on a longer text for the encoder, if the form had only one length of those."""
+    call, axes = form.calls[0], _source_axes(form.calls, lengths)
+    if len({each.shapes[path][axis] for each in form.calls for path, axis in axes}) != 1:
         return form
     shapes = {
         path: [size + ((path, axis) in axes) for axis, size in enumerate(shape)]

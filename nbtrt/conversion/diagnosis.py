@@ -7,6 +7,7 @@ between its result and what torch makes of the very same inputs.
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +45,7 @@ STEPPED_OPS = frozenset(
 # One op has less room than the whole model, or a wrong one could hide behind the others.
 _OWN_SHARE = 0.5
 _CANCELLATION_ULPS = 32
+_SHAKES = 32  # each turns a near-tie about half the time
 
 
 @dataclass
@@ -220,10 +222,7 @@ class MismatchLocator:
             cancels = not any(
                 _inner_gap(theirs[n], values[n], self.tolerance, slack) for n in differing
             )
-            is_discrete = _is_stepped(op, self.graph) or not all(
-                values[n].is_floating_point() for n in op.results
-            )
-            if off.isdisjoint(op.inputs) and (is_discrete or cancels):
+            if off.isdisjoint(op.inputs) and (_is_discrete(op, self.graph) or cancels):
                 values.update(theirs)
                 ties.append(op)
             else:
@@ -249,12 +248,7 @@ class MismatchLocator:
 
     def _floats_differ(self, real: Replay, exposed: Replay) -> bool:
         """Return whether the engines disagree with their exposed forms before any near-tie."""
-        stepped = [
-            op
-            for op in self.graph.ops
-            if not all(self.graph.types[n].dtype.is_floating_point for n in op.results)
-            or _is_stepped(op, self.graph)
-        ]
+        stepped = [op for op in self.graph.ops if _is_discrete(op, self.graph)]
         after = {name for op in self.graph.downstream(stepped) for name in op.results}
         shared = (real.values.keys() & exposed.values.keys()) - after - self.graph.constants.keys()
         return any(_inner_gap(real.values[n], exposed.values[n], self.tolerance) for n in shared)
@@ -276,8 +270,37 @@ class MismatchLocator:
 
             if message := gap({name: real.values[name] for name in step.results}):
                 op = first_failing(step.ops, lambda ops: gap(self._run(ops, real)) is not None)
-                return Diagnosis([blamed(op, "result", message)])
+                chosen = self._run(step.ops[: step.ops.index(op) + 1], real)
+                tie = chosen and self._as_near_tie(op, chosen, truth, real)
+                return tie or Diagnosis([blamed(op, "result", message)])
         return Diagnosis(drifting=self.graph.ops[-1])
+
+    def _as_near_tie(self, op: Op, chosen: Values, truth: Values, real: Replay) -> Diagnosis | None:
+        """Excuse a choice that only the fused engine makes differently, if rounding can turn it.
+
+        That engine does not show the floats behind it, so torch's are shaken by their tolerance.
+        """
+        floats = {name: truth[name] for name in op.inputs if truth[name].is_floating_point()}
+        if op.binds or not (floats and _is_discrete(op, self.graph) and {*op.results} <= {*chosen}):
+            return None
+        ours = {name: chosen[name].cpu() for name in op.results}
+        unexplained = {name: x != truth[name] for name, x in ours.items()}
+        generator = torch.Generator().manual_seed(0)
+        for _ in range(_SHAKES):
+            shaken = {
+                name: x + self.rounding.rtol * peak(x) * _noise_like(x, generator)
+                for name, x in floats.items()
+            }
+            with reference_mode():
+                results = call_op(op, truth | shaken, real.sizes, self.program.device)
+            for name, x in named_results(op, results).items():
+                unexplained[name] &= x.cpu() == truth[name]
+        if any(mask.any() for mask in unexplained.values()):
+            return None
+        given_the_choice = copy.copy(real)
+        given_the_choice.values = ours
+        diagnosis = self._follow(given_the_choice)
+        return diagnosis if diagnosis.note else None
 
 
 def quantises(op: Op, graph: Graph) -> bool:
@@ -294,9 +317,15 @@ def _quantises_dynamically(op: Op) -> bool:
     return str(op.target).startswith("dynamicquantize")
 
 
-def _is_stepped(op: Op, graph: Graph) -> bool:
+def _is_discrete(op: Op, graph: Graph) -> bool:
+    """Return whether the op's result jumps: it is no float, or it rounds or quantises."""
     name = op.origin.op.removeprefix("aten.").lower() if op.origin else ""
-    return name in STEPPED_OPS or quantises(op, graph)
+    gives_floats = all(graph.types[result].dtype.is_floating_point for result in op.results)
+    return not gives_floats or name in STEPPED_OPS or quantises(op, graph)
+
+
+def _noise_like(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return torch.empty_like(x, device="cpu").uniform_(-1, 1, generator=generator).to(x.device)
 
 
 def _cancellation(inputs: Sequence[torch.Tensor]) -> float:

@@ -95,7 +95,7 @@ class PartsConversion:
         self._note_changes(recorder)
         found.outermost = {*pending, *(failure.site for failure in failures)}
         self._look_inside(failures, pending)
-        self._asked.source_lengths = source_lengths(pending)
+        self._asked.source_lengths = source_lengths(pending, self._workload.subject.extra_calls)
         while pending:
             site = min(
                 pending, key=lambda s: (bool(s.path) + s.path.count("."), s.method == "forward")

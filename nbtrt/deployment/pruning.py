@@ -17,7 +17,7 @@ from nbtrt.core.errors import AccuracyError
 from nbtrt.core.structure import flatten
 from nbtrt.deployment.ports import Ports, engine_ports
 from nbtrt.ir.blocks import is_marker
-from nbtrt.ir.engine_spec import EngineSpec
+from nbtrt.ir.engine_spec import EngineSpec, Limit
 from nbtrt.ir.graph import Op
 from nbtrt.ir.onnx_graph import reads, subgraphs
 from nbtrt.runtime.compiled import WHOLE, CompiledModel, KeptSample
@@ -115,6 +115,7 @@ def _pruned_step(
     profiles = [{renames.get(n, n): x for n, x in p.items() if n in read} for p in spec.profiles]
     ranges = tuple(profiles) if any(profiles) else ()
     engine = build(EngineSpec(graph, ins, outs, ranges, origins=spec.origins))
+    engine.set_limits(list(_limits_left(spec, renames, read)))
     ops, wanted = list[Op](), set(outputs)
     for op in reversed(step.ops):
         if is_marker(op) or not wanted.isdisjoint(op.results):
@@ -122,6 +123,14 @@ def _pruned_step(
             wanted.update(op.inputs)
     feeds = tuple(feed for feed, _ in inputs)
     return replace(step, engine=engine, feeds=feeds, results=tuple(outputs), ops=tuple(ops))
+
+
+def _limits_left(spec: EngineSpec, renames: Mapping[str, str], read: set[str]) -> Iterator[Limit]:
+    """Yield the limits that an export must state, less those of inputs that are no longer read."""
+    unread = {port.name for port in spec.inputs} - read
+    for limit in (limit for limit in spec.limits if limit.input not in unread):
+        subject = renames.get(limit.subject, limit.subject)
+        yield replace(limit, input=renames.get(limit.input, limit.input), subject=subject)
 
 
 def _keep(values: Any, names: set[str]) -> None:

@@ -172,7 +172,7 @@ def _script(converted: CompiledModel, samples: ExportedSamples) -> str:
 def _obstacle_to_a_plan(converted: CompiledModel, ports: Ports) -> str:
     """Return why the TensorRT backend cannot serve the model, or ""."""
     if not converted.is_one_engine:
-        return "the model is more than one engine"
+        return "no single engine computes the whole model"
     program = converted.variants[0].program
     (step,), results = program.steps, program.graph.results(program.layout)
     assert isinstance(step, EngineStep)

@@ -361,9 +361,12 @@ class InputGuard:
                 f"{dtype_name(dtype)} tensor. Pass one, or convert again with this call."
             )
         if tensor.dtype is not dtype:
+            # A cast of floats to integers would ruin an image that is scaled from 0 to 1.
+            is_lossy = tensor.is_floating_point() and not dtype.is_floating_point
+            wanted = "values like the example's" if is_lossy else f"{name}.to({dtype})"
             raise InputError(
                 f"{name} is {dtype_name(tensor.dtype)}, but the module was converted for "
-                f"{dtype_name(dtype)}. Pass {name}.to({dtype}), or convert again with such an "
+                f"{dtype_name(dtype)}. Pass {wanted}, or convert again with such an "
                 "example. --precision sets what runs inside, and leaves input dtypes alone."
             )
         if tensor.device not in self.devices:

@@ -102,7 +102,7 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
     return (
         f"Axis {axis} of {name} is {shapes[name][axis]} (shape {shapes[name]}), but its spec "
         f"allows {allowed}.{several}",
-        "Pad the input to such a size."
+        f"Pad the input to such a size. Its whole spec is {space.as_text()[nearest][name]}."
         if (shapes[name][axis] - own.min) % own.step
         else f"To allow it, convert with {shape_flags(widened)} (in Python, shapes={in_python}).",
     )

@@ -182,11 +182,19 @@ class RangeCheck:
         failure = NarrowerRange(
             f"The model {verb.format(space.describe(alone))}, but the range is "
             f"{profile[alone].in_words()}. At {point[alone]}, {cause}\n"
-            f"Use {flags}, or change that line.",
+            f"{self._tie_to_try(alone, allowed)}Use {flags}, or change that line.",
             place,
         )
         failure.allowed = allowed
         return failure
+
+    def _tie_to_try(self, name: str, allowed: Range) -> str:
+        """Name an input with no range that may be what holds this axis at one size."""
+        fixed = (n for n, axes in self.space.axes.items() if all(type(a) is int for a in axes))
+        twins = [n for n in fixed if len(allowed) == 1 and allowed.min in self.space.axes[n]]
+        if not twins:
+            return ""
+        return f"{twins[0]} has that size too, and no range: try giving it one.\n"
 
     def _allowed(self, name: str, asked: Range, good: Point, bad: int | None) -> Range:
         """Return the range of one axis, around a good size, that the model takes."""

@@ -114,8 +114,8 @@ def chosen(
         if not any(found):
             raise OptionError(
                 "No call can serve as a sample, as none repeats the original's result. That "
-                "happens when a model keeps state or draws random numbers. Save it without "
-                "samples=."
+                "happens when a model keeps state, draws random numbers, or returns labels that "
+                "near-ties decide. Return the scores behind those, or leave out samples=."
             )
     return tuple(replace(s, entry=number) for number, each in enumerate(found) for s in each)
 

@@ -70,7 +70,7 @@ def test_a_name_that_says_plan_gets_a_plan_or_the_reason(capsys):
     assert main(["convert", "own_models.py:whole", "-o", "whole.engine"]) == 0
     assert Path("whole.engine").read_bytes()[1:4] == b"trt"
     assert main(["convert", "own_models.py:split", "-o", "split.plan"]) == 2
-    assert "more than one engine" in capsys.readouterr().err and not Path("split.plan").exists()
+    assert "no single engine" in capsys.readouterr().err and not Path("split.plan").exists()
 
 
 TERMINATED = """

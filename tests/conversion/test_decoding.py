@@ -127,6 +127,20 @@ def test_an_encoder_and_a_decoder():
         assert torch.equal(write(fast, *sizes), write(model, *sizes))
 
 
+@pytest.mark.filterwarnings("ignore:.* runs in torch for this call")
+def test_a_rebuild_for_the_misses_keeps_the_widened_lengths():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, **TOKENS, decoder_start_token_id=0, n_positions=32)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    fast = nbtrt.accelerate(model, lambda m: write(m, 1, 6, 4), tf32=False)
+    write(fast, 2, 7, 4), write(fast, 1, 9, 4, num_beams=2)  # the encoder takes the second
+    assert nbtrt.analyze(fast).misses
+    wider = nbtrt.rebuild(fast, add_misses=True)
+    for sizes in ((1, 3, 4), (2, 30, 8)):
+        assert torch.equal(write(wider, *sizes), write(model, *sizes))
+    assert not nbtrt.analyze(wider).misses
+
+
 class ByHand(nn.Module):
     """A cache that is None at first, a position that is a Python int, and a loop in a method."""
 

@@ -3,7 +3,9 @@ import torch
 from torch import nn
 
 import nbtrt
+from nbtrt.conversion.diagnosis import MismatchLocator
 from nbtrt.frontends.torch.rewrites import registry
+from nbtrt.runtime.program import Program
 from tests.helpers import Function, Sandwich, assert_same, rows
 
 aten = torch.ops.aten
@@ -84,3 +86,37 @@ def test_a_kernel_that_only_onnx_runtime_lacks(tmp_path):
     assert "unverified" in fast.report.accuracy.notes[0]
     fast.save(tmp_path / "saved")
     assert_same(nbtrt.load(tmp_path / "saved"), model, x)
+
+
+def with_an_exact_trial(monkeypatch):
+    """The engine that exposes its values rounds less than the real one, as unfused kernels may."""
+
+    def exposed(self):
+        program = self.program
+        ops = [op for step in program.steps for op in getattr(step, "ops", [step])]
+        return Program(self.graph, ops, program.layout, program.device)
+
+    monkeypatch.setattr(MismatchLocator, "_exposed", exposed)
+
+
+def labels_of_close_scores(gap):
+    model = nn.Sequential(nn.Linear(8, 2), Function(lambda x: x.argmax(1).to(torch.uint8)))
+    with torch.no_grad():
+        model[0].weight[1], model[0].bias[1] = model[0].weight[0], model[0].bias[0] + gap
+    return model.eval()
+
+
+def test_a_near_tie_that_only_the_fused_engine_turns_is_no_fault(monkeypatch):
+    with_an_exact_trial(monkeypatch)
+    report = nbtrt.analyze(labels_of_close_scores(1e-5), torch.randn(64, 8), precision="fp16")
+    assert report.coverage == 1 and any("near-ties" in note for note in report.accuracy.notes)
+
+
+def test_a_wrong_choice_between_scores_far_apart_is_still_a_fault(monkeypatch, empty_cache):
+    with_an_exact_trial(monkeypatch)
+    wrong = registry.Rewrite(lambda x, dim, keepdim: x.argmin(dim, keepdim), None)
+    monkeypatch.setitem(registry.BUILT_IN, "aten::argmax", [wrong])
+    fast = nbtrt.convert(
+        model := labels_of_close_scores(1), x := torch.randn(64, 8), precision="fp16"
+    )
+    assert torch.equal(fast(x), model(x)) and fast.report.builds > 1

@@ -117,7 +117,7 @@ def test_the_tensorrt_backend_from_a_machine_with_no_gpu(tmp_path):
 @pytest.mark.parametrize(
     ("model", "options", "words"),
     [
-        (Sandwich(twist), {"format": "triton", "backend": "tensorrt"}, "more than one engine"),
+        (Sandwich(twist), {"format": "triton", "backend": "tensorrt"}, "no single engine"),
         (Sandwich(), {"format": "triton", "backend": "tensort"}, "tensorrt"),
         (Sandwich(), {"backend": "python"}, "format="),
     ],
@@ -126,3 +126,27 @@ def test_a_backend_that_cannot_be_had_is_refused(model, options, words, tmp_path
     with pytest.raises(nbtrt.NbtrtError, match=words):
         nbtrt.convert(model, X).export(tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "triton", "backend": "tensorrt"}])
+@pytest.mark.filterwarnings("ignore:The model has no plan yet")
+def test_limits_are_stated_under_the_new_names(options, tmp_path):
+    class Scorer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(200, 8), nn.Linear(8, 2)
+
+        def forward(self, ids, x):
+            return self.head(self.words(ids) + x)
+
+    fast = nbtrt.convert(Scorer(), (torch.tensor([1, 2]), torch.randn(2, 8)), precision="fp16")
+
+    def limits(folder, **more):
+        written = json.loads((fast.export(folder, **options, **more) / "model.json").read_text())
+        found = written.get("limits") or written["engines"][0]["limits"]
+        return {limit["input"]: (limit["kind"], limit["max"]) for limit in found}
+
+    plain = limits(tmp_path / "plain")
+    assert plain["ids"] == ("index", 199) and plain["x"][0] == "magnitude"
+    renamed = limits(tmp_path / "renamed", rename={"ids": "tokens", "output": "scores"})
+    assert renamed == {"tokens": plain["ids"], "x": plain["x"]}

@@ -390,6 +390,7 @@ def test_nothing_of_an_earlier_round_stays_alive(route):
 
 
 @pytest.mark.no_gpu
+@pytest.mark.filterwarnings("ignore:.* deprecated - use")  # pyparsing, to an older matplotlib
 def test_the_magic_and_the_dashboards_button(shell):
     shell.names.update(model=(model := Sandwich()), x=rows(2), other=Sandwich(), trained=trained)
     shell.run("%trtconvert model(x)")

@@ -115,3 +115,11 @@ def test_the_suggested_spec_works_at_once():
         nbtrt.convert(
             Function(two_levels), torch.randn(1, 1, 16, 16), shapes={"x": "1,1,8:32,8:32"}
         )
+
+
+def test_an_input_that_was_left_out_of_the_shapes_is_named():
+    def both(ids, types):
+        return (ids * types).sum(1)
+
+    with pytest.raises(nbtrt.NbtrtError, match="types has that size too, and no range"):
+        nbtrt.convert(both, (torch.ones(2, 6), torch.ones(2, 6)), shapes={"ids": "2,2:16"})

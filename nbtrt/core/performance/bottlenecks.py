@@ -344,7 +344,8 @@ class _Finder:
         )
         cure = (
             "Let one engine have them: convert the op that splits the model, or remove the branch "
-            "or the second form of call that needs an engine of its own."
+            "or the second form of call that needs an engine of its own. (A decoder that reads an "
+            "encoder always has two.)"
         )
         yield repeated, Bottleneck("weights", module, source, problem, cost, cure)
 
