@@ -41,6 +41,8 @@ def _answer_at(code: CodeType, offset: int) -> bool | None:
     place = max(at for at, step in enumerate(steps) if step.offset <= offset)
     # A call, as of `item` or `bool`, must hand its result straight to the jump.
     calls = 0
+    if steps[place].argrepr.startswith("bool("):  # from Python 3.13, a comparison takes the truth
+        place += 1
     while steps[place].opname.startswith(_PASSING_ON):
         calls += steps[place].opname.startswith("CALL")
         place += 1
