@@ -16,7 +16,9 @@ from nbtrt.deployment import check_script
 from tests.deployment.triton_server import config_in, needs_triton
 from tests.helpers import Sandwich, twist
 
-pytestmark = pytest.mark.filterwarnings("ignore:Part of|It has no plan|Requests are|It is served")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Part of|The model has no plan|Requests are|It is served"
+)
 X = torch.randn(3, 4)
 
 
@@ -129,7 +131,6 @@ def test_a_backend_that_cannot_be_had_is_refused(model, options, words, tmp_path
 
 
 @pytest.mark.parametrize("options", [{}, {"format": "triton", "backend": "tensorrt"}])
-@pytest.mark.filterwarnings("ignore:The model has no plan yet")
 def test_limits_are_stated_under_the_new_names(options, tmp_path):
     class Scorer(nn.Module):
         def __init__(self):
