@@ -20,7 +20,8 @@ from tests.helpers import Router, Sandwich, assert_same, twist
 from tests.refit.models import Derived, ids
 from tests.routes import SHAPES, rows, trained
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# pyparsing warns an older matplotlib of its deprecated names.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.* deprecated - use")
 HALF = {"rtol": 2e-2, "atol": 2e-2}
 
 
@@ -390,7 +391,6 @@ def test_nothing_of_an_earlier_round_stays_alive(route):
 
 
 @pytest.mark.no_gpu
-@pytest.mark.filterwarnings("ignore:.* deprecated - use")  # pyparsing, to an older matplotlib
 def test_the_magic_and_the_dashboards_button(shell):
     shell.names.update(model=(model := Sandwich()), x=rows(2), other=Sandwich(), trained=trained)
     shell.run("%trtconvert model(x)")
