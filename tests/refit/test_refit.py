@@ -21,7 +21,7 @@ from tests.refit.models import Derived, ids
 from tests.routes import SHAPES, rows, trained
 
 # pyparsing warns an older matplotlib of its deprecated names.
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.* deprecated - use")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.* deprecated.* use '")
 HALF = {"rtol": 2e-2, "atol": 2e-2}
 
 
