@@ -89,7 +89,7 @@ def test_save_and_load_with_samples(route, tmp_path):
     accuracy = nbtrt.analyze(loaded).accuracy
     assert accuracy.passed and len(accuracy.checks) >= 2
     assert all(check.label.endswith("from the file") for check in accuracy.checks)
-    with pytest.raises(nbtrt.NbtrtError, match=r"does not hold the (original )?model"):
+    with pytest.raises(nbtrt.NbtrtError, match="does not hold the original model"):
         nbtrt.rebuild(loaded, precision="fp16")
 
 

@@ -22,6 +22,12 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
+def t5(**options):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(**sizes, **TOKENS, decoder_start_token_id=0, **options)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
 def write(model, batch, length, new, **options):
     ids = torch.randint(
         3,
@@ -116,9 +122,7 @@ def test_a_static_cache():
 
 @pytest.mark.slow
 def test_an_encoder_and_a_decoder():
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(**sizes, **TOKENS, decoder_start_token_id=0)
-    model = transformers.T5ForConditionalGeneration(config).eval()
+    model = t5()
     fast = nbtrt.accelerate(
         model, lambda m: [write(m, 1, 3, 3), write(m, 4, 9, 7)], on_miss="raise", tf32=False
     )
@@ -129,9 +133,7 @@ def test_an_encoder_and_a_decoder():
 
 @pytest.mark.filterwarnings("ignore:.* runs in torch for this call")
 def test_a_rebuild_for_the_misses_keeps_the_widened_lengths():
-    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(**sizes, **TOKENS, decoder_start_token_id=0, n_positions=32)
-    model = transformers.T5ForConditionalGeneration(config).eval()
+    model = t5(n_positions=32)
     fast = nbtrt.accelerate(model, lambda m: write(m, 1, 6, 4), tf32=False)
     write(fast, 2, 7, 4), write(fast, 1, 9, 4, num_beams=2)  # the encoder takes the second
     assert nbtrt.analyze(fast).misses

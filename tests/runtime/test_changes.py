@@ -13,8 +13,9 @@ import torch
 from torch import nn, randn
 
 import nbtrt
+from nbtrt.core.torch_private.tensor_internals import CAN_SWAP_MEMORY
 from tests.cases.fault import Net
-from tests.helpers import IS_OLDER_TORCH, assert_same, miss_count, mlp
+from tests.helpers import assert_same, miss_count, mlp
 
 pytestmark = pytest.mark.filterwarnings("error:.*has changed since", "ignore:.*runs in torch")
 X = randn(2, 8)
@@ -333,7 +334,7 @@ def test_one_row_that_is_written_through_data_is_seen_in_any_memory(way, tmp_pat
     if way == "logged after":
         model[0].weight.detach().numpy(), fast(ids)
     assert_same(fast, model, ids)
-    if way == "mapped" and IS_OLDER_TORCH:
+    if way == "mapped" and not CAN_SWAP_MEMORY:
         pytest.skip("it cannot move a storage out of its mapping, so only a sample is watched")
     model[0].weight.data[7, 1:] += 1
     assert_same(fast, model, ids)

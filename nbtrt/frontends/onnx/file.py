@@ -66,6 +66,11 @@ class OnnxFile:
         """The ONNX Runtime session that runs the file."""
         return SeededSession(self.graph)
 
+    @functools.cached_property
+    def cache_readers(self) -> list[onnx.NodeProto]:
+        """The GroupQueryAttention nodes, each of which is told its cache's length."""
+        return [n for n in self.graph.proto.graph.node if n.op_type == "GroupQueryAttention"]
+
     def feed(self, call: Call) -> dict[str, np.ndarray]:
         """Return the call's tensors as NumPy arrays, under the file's own input names."""
         return {value.name: to_numpy(call.tensors[name]) for name, value in self.arguments.items()}
@@ -83,7 +88,7 @@ class OnnxFile:
                 call.tensors.values(), map(declared_dtype, file.arguments.values()), strict=True
             )
             call = call.with_tensors(x.to(dtype) for x, dtype in typed)
-        _refuse_reads_past_a_cache(file.graph, feed := file.feed(call))
+        _refuse_reads_past_a_cache(file.cache_readers, feed := file.feed(call))
         results = file.session.run(feed)
         pairs = list(zip(self.graph.proto.graph.output, map(from_numpy, results), strict=True))
         self.output_ranks |= {value.name: x.dim() for value, x in pairs}
@@ -91,12 +96,12 @@ class OnnxFile:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _refuse_reads_past_a_cache(graph: OnnxGraph, feed: dict[str, np.ndarray]) -> None:
+def _refuse_reads_past_a_cache(nodes: list[onnx.NodeProto], feed: dict[str, np.ndarray]) -> None:
     """Raise if a GroupQueryAttention is told of more tokens than its cache and the call hold.
 
     A derived call can do that, and ONNX Runtime 1.23 would read beyond the cache's memory.
     """
-    for node in (n for n in graph.proto.graph.node if n.op_type == "GroupQueryAttention"):
+    for node in nodes:
         keys, last = feed.get(node.input[3]), feed.get(node.input[5])
         new_tokens = max((x.shape[1] for x in feed.values() if x.ndim in (2, 3)), default=1)
         if keys is not None and last is not None and last.max() >= keys.shape[2] + new_tokens:

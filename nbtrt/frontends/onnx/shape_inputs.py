@@ -40,8 +40,7 @@ def ranges_of(file: OnnxFile, given: Sequence[str]) -> dict[str, Corners]:
 
 def total_lengths(file: OnnxFile, example: Call, space: ShapeSpace) -> dict[str, Corners]:
     """Return ranges for the inputs that tell a GroupQueryAttention how long its cache grows."""
-    nodes = (node for node in file.graph.proto.graph.node if node.op_type == "GroupQueryAttention")
-    names = {name for node in nodes for name in node.input[6:7]}
+    names = {name for node in file.cache_readers for name in node.input[6:7]}
     shapes = (x for p in space.profiles for x in space.shapes_at(corner(p, "max")).values())
     most = 2 * max((size for shape in shapes for size in shape), default=1)  # past and new tokens
     pairs = zip(file.arguments.values(), example.tensors.values(), strict=True)
