@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from nbtrt.core.calls import Call, number_kind, with_the_same_arguments
 from nbtrt.core.spool import Spool, StoredCall
+from nbtrt.core.thinning import sizes_of, thinned
 from nbtrt.runtime.dispatch import Site
 from nbtrt.runtime.fillers import Filler
 from nbtrt.sandbox.state import Fingerprint
@@ -53,23 +53,11 @@ class Form:
         self.samples_a_range |= other.samples_a_range
         self.depends_on_data |= other.depends_on_data
         for call in other.calls:
-            if probes is None or _sizes_of(call) not in map(_sizes_of, self.calls):
+            if probes is None or sizes_of(call) not in map(sizes_of, self.calls):
                 self.calls.append(call)
             elif len(self.probes) < _PROBES_KEPT:
                 self.probes.append(probes.store(call))
-        while len(self.calls) > _CALLS_KEPT and (spare := self._spare()) is not None:
-            del self.calls[spare]
-
-    def _spare(self) -> int | None:
-        """Return the index of a call to drop, preferably one with repeated sizes, or None.
-
-        The first call is never chosen, nor one needed for a size's least or greatest value.
-        """
-        sizes = [_sizes_of(call) for call in self.calls]
-        needed = {axis.index(end(axis)) for axis in zip(*sizes, strict=True) for end in (min, max)}
-        counts = Counter(sizes)
-        spare = [index for index in range(1, len(sizes)) if index not in needed]
-        return max(reversed(spare), key=lambda index: counts[sizes[index]], default=None)
+        self.calls = thinned(self.calls, _CALLS_KEPT)
 
     def calls_to_calibrate(self) -> Iterator[Call]:
         """Yield the stored calls, each with its tensors where the site takes them."""
@@ -88,7 +76,7 @@ class Form:
 
     def by_shape(self) -> list[Form]:
         """Split it into one form for each combination of its sizes."""
-        return self._split(_sizes_of)
+        return self._split(sizes_of)
 
     def by_object(self) -> list[Form]:
         """Split it wherever objects that print alike hold other values."""
@@ -110,11 +98,6 @@ class Form:
                 groups.append([])
             groups[keys.index(own)].append(call)
         return [replace(self, calls=calls) for calls in groups]
-
-
-def _sizes_of(call: Call) -> tuple[float, ...]:
-    shapes = (shape for _, shape in sorted(call.shapes.items()))
-    return *(size for shape in shapes for size in shape), *call.number_values.values()
 
 
 class CallLog(dict[Site, dict[Hashable, Form]]):

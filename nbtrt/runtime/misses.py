@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from nbtrt.core.calls import Call
 from nbtrt.core.errors import InputError, NbtrtError, SizeError, StaleError
 from nbtrt.core.report_rows import MissRow
+from nbtrt.core.thinning import sizes_of, thinned
 from nbtrt.core.warning import warn
 from nbtrt.runtime.dispatch import Site
 from nbtrt.sandbox.isolation import with_own_objects
 from nbtrt.sandbox.views import is_dense
 
-_MISSES_KEPT, _PROBLEMS_KEPT = 8, 32  # for each site
+_FORMS_KEPT, _PROBLEMS_KEPT = 8, 32  # for each site
+_CALLS_KEPT = 8  # of each form
 _COUNTED = "nbtrt.analyze() counts the misses; %trtcoverage lists them, and can rebuild."
 
 
@@ -28,9 +31,14 @@ class Misses:
     partial_sites: Collection[Site]  # see `Compiled`
     on_miss: str = "torch"
     keeps_calls: bool = False  # for a rebuild that takes them
-    calls: dict[Site, list[Call]] = field(default_factory=dict)
+    _kept: dict[Site, dict[Hashable, list[Call]]] = field(default_factory=dict)
     _counts: Counter[tuple[Site, str]] = field(default_factory=Counter)
     _warned: set[tuple[Site, object]] = field(default_factory=set)
+
+    @property
+    def calls(self) -> dict[Site, list[Call]]:
+        """The calls that are kept for a rebuild."""
+        return {site: [*chain(*forms.values())] for site, forms in list(self._kept.items())}
 
     def rows(self) -> tuple[MissRow, ...]:
         """Return the counts, as the report gives them."""
@@ -64,17 +72,24 @@ class Misses:
     def keeping(self, site: Site, miss: InputError, call: Call) -> Iterator[None]:
         """Keep a call that wider engines could take, if torch takes it inside the block.
 
-        The first few are kept and the latest, as a loop's sizes start small and grow.
+        A few of each form are kept, among them those with the least and the greatest sizes.
         """
         copy = None
         if self.keeps_calls and not self._goes_inside(site, miss):
             with contextlib.suppress(NbtrtError):  # the call is torch's to refuse
-                is_plain = all(map(is_dense, call.tensors.values()))
-                if is_plain and call.outline not in [c.outline for c in self.calls.get(site, ())]:
-                    copy = with_own_objects(call.copy())
+                if all(map(is_dense, call.tensors.values())) and self._is_new(site, call):
+                    copy, form = with_own_objects(call.copy()), call.form
         yield
         if copy:
-            self.calls.setdefault(site, [])[_MISSES_KEPT - 1 :] = [copy]
+            forms = self._kept.setdefault(site, {})
+            forms[form] = thinned([*forms.get(form, ()), copy], _CALLS_KEPT)
+
+    def _is_new(self, site: Site, call: Call) -> bool:
+        """Return whether no call with its sizes is kept, and there is room for its form."""
+        forms = self._kept.get(site, {})
+        if (alike := forms.get(call.form)) is None:
+            return len(forms) < _FORMS_KEPT
+        return sizes_of(call) not in map(sizes_of, alike)
 
 
 def _cause_of(miss: InputError) -> object:

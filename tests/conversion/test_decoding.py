@@ -143,6 +143,16 @@ def test_a_rebuild_for_the_misses_keeps_the_widened_lengths():
     assert not nbtrt.analyze(wider).misses
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.* runs in torch for this call")
+def test_a_rebuild_takes_the_first_step_of_a_second_text_that_missed():
+    model = t5(n_positions=32)
+    fast = nbtrt.accelerate(model, lambda m: write(m, 2, 6, 4), tf32=False)
+    write(fast, 4, 7, 9), write(fast, 1, 6, 9)
+    wider = nbtrt.rebuild(fast, add_misses=True, on_miss="raise")
+    assert torch.equal(write(wider, 1, 6, 9), write(model, 1, 6, 9))
+
+
 class ByHand(nn.Module):
     """A cache that is None at first, a position that is a Python int, and a loop in a method."""
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn, randn
 
 import nbtrt
+from nbtrt.converted import result_of
 from nbtrt.core.errors import AccuracyError
 from tests import routes
 from tests.helpers import Router, Sandwich, assert_same
@@ -73,6 +74,31 @@ def test_misses_are_counted_and_a_rebuild_takes_them(make):
     wider = nbtrt.rebuild(fast, add_misses=True)
     assert_same(wider, model, odd)
     assert not nbtrt.analyze(wider).misses
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, scale=None):
+        return super().forward(x if scale is None else x * scale)
+
+
+@pytest.mark.filterwarnings("ignore:.* runs in torch for this call")
+def test_a_rebuild_takes_every_miss_however_many_came_before_and_after():
+    model = Scaled(16, 16).eval()
+    fast = accelerated(model, randn(4, 5, 16), tf32=False)
+    usual = [(randn(4, length, 16),) for length in range(6, 30)]
+    rare = [
+        (randn(1, 7, 16),),
+        (randn(9, 2, 16),),
+        (randn(4, 40, 16),),
+        (randn(4, 5, 16), randn(16)),
+    ]
+    calls = [*usual[:12], *rare, *usual[12:]]
+    for call in calls:
+        fast(*call)
+    assert sum(map(len, result_of(fast).compiled.missed_calls.values())) < 10
+    wider = nbtrt.rebuild(fast, add_misses=True, on_miss="raise")
+    for call in calls:
+        assert_same(wider, model, *call)
 
 
 @both_ways
