@@ -87,7 +87,10 @@ def described(
     def words_for(nodes: Iterable[onnx.NodeProto]) -> list[str]:
         return [*dict.fromkeys("bias" if n in biases else _word_for(n, op_of(n)) for n in nodes)]
 
-    main = [*products, *lookups, *reductions, *(n for n in computing if n not in biases)]
+    # Before a lookup, as attention's scores outweigh a table of biases that is added to them.
+    softmaxes = [node for node in reductions if node.op_type == "Softmax"]
+    rest = (node for node in computing if node not in biases)
+    main = [*products, *softmaxes, *lookups, *reductions, *rest]
     words = words_for([*products, *lookups, *computing])
     light: Kind = "reduction" if reductions else "lookup" if lookups else "elementwise"
     kind = PRODUCTS[products[0].op_type] if products else light

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn, randn
 
 import nbtrt
@@ -68,6 +69,14 @@ def test_the_one_unfused_layer_is_named_and_leads():
     assert "axis 1 of input at its max of 1024" in memory.problem
     assert "1.1 GB of the 2.2 GB" in memory.cost
     assert "memory" not in kinds(report_of(model, shapes={"input": "1:4:32,8:96:96,128"}))
+
+
+def test_unfused_attention_is_not_charged_to_its_table_of_biases():
+    config = transformers.T5Config(vocab_size=99, d_model=64, d_kv=16, d_ff=64, num_layers=1)
+    model, ids = transformers.T5EncoderModel(config).eval(), torch.randint(99, (2, 64))
+    report = report_of(model, ids, {"input_ids": "2,8:64:128"}, precision="fp32")
+    (found,) = (each for each in report.bottlenecks if each.kind == "attention")
+    assert found.module == "encoder.block.0.layer.0.SelfAttention"
 
 
 def test_float32_attention():
