@@ -75,7 +75,9 @@ class AxisRow:
 class Draft:
     """Shapes as they are being edited, which may not be valid yet."""
 
-    def __init__(self, space: ShapeSpace, example: Mapping[str, Sequence[int]]) -> None:
+    def __init__(
+        self, space: ShapeSpace, example: Mapping[str, Sequence[int]], is_by_axis: bool = False
+    ) -> None:
         self._example = example
         self.profiles: list[dict[Place, Entry]] = [
             {
@@ -89,6 +91,8 @@ class Draft:
         ]
         usual = learn([example], in_full=True).items()
         self._usual = {(o, i): a.name for o, spec in usual for i, a in enumerate(spec) if a.name}
+        if is_by_axis:  # each input stands for the axis of its name
+            self._usual = {(name, 0): name for name in example}
 
     def axes(self) -> list[AxisRow]:
         """Group the inputs' axes into the editor's rows.

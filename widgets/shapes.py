@@ -72,7 +72,8 @@ class ShapeEditor:
             self._seen.calls = [{**bench.shapes.example, **call} for call in completed(alike.calls)]  # type: ignore[dict-item]
         self._traffic = Counter(tuple(call.items()) for call in self._seen.calls)
         set_visible(self._suggesting, bool(self._seen))
-        self._draft, self.faults = Draft(bench.shapes.space, bench.shapes.example), {}
+        shapes = bench.shapes
+        self._draft, self.faults = Draft(shapes.space, shapes.example, shapes.is_by_axis), {}
         self._number = min(self._number, len(self._draft.profiles) - 1)
         self._show()
 
@@ -154,9 +155,10 @@ class ShapeEditor:
         is_invited = bool(axis.name) and not any(map(any, is_ranged.values()))
         sizes = [dict(call)[owner][index] for call in self._traffic]
         varies = len(set(sizes)) > 1
+        places = () if self._bench.shapes.is_by_axis else axis.places
         return {
             "label": axis.label,
-            "where": ", ".join(f"{owner}:{index}" for owner, index in axis.places),
+            "where": ", ".join(f"{owner}:{index}" for owner, index in places),
             "isSum": self._draft.profiles[0][owner, index].is_sum,
             "isMain": self._bench.shapes.is_by_axis
             or varies

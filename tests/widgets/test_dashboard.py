@@ -205,6 +205,18 @@ def test_the_tuner_on_an_accelerated_object(shell):
     assert ("--precision fp16" in shell.panel.line.value) == (precision == "fp16")
 
 
+def test_each_axis_of_an_accelerated_object_has_a_row_under_its_name(shell):
+    model, x = torch.nn.Conv2d(3, 8, 3).eval(), torch.randn(8, 3, 8, 8)
+    shell.names["fast"] = nbtrt.accelerate(model, lambda model: model(x))
+    shell.run("%trtshapes fast")
+    editor = shell.panel.shapes
+    assert [axis["label"] for axis in editor.ranges.state["axes"]] == ["batch", "height", "width"]
+    editor.edit("width", max=16)
+    shell.panel.rebuild.click()
+    ((built,),) = (part.shapes for part in nbtrt.analyze(shell.names["fast"]).parts)
+    assert built == {"input": "8,3,8,width=8:8:16"}
+
+
 def test_a_tuning_that_accepts_nothing_shows_its_trials_and_binds_nothing(shell):
     with pytest.raises(TuningError):
         shell.run("%trttune model --data $x --precisions fp32 --max-memory 1")
