@@ -6,6 +6,7 @@ import inspect
 import itertools
 import traceback
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any, NoReturn
@@ -23,7 +24,7 @@ from nbtrt.result import Result
 from nbtrt.runtime.compiled import Compiled
 from nbtrt.runtime.dispatch import Site
 
-_numbers = itertools.count()
+_calls = itertools.count()
 
 
 @dataclass(eq=False)
@@ -31,18 +32,24 @@ class ConvertedGraph:
     """One of Dynamo's graphs, with one set of weights and numbers."""
 
     module: nn.Module
+    place: Hashable  # the code and the weights, which graphs for other sizes and numbers share
+    keywords: dict[str, Any]  # the user's `options`
     fast: TRTModule | None = None  # None if it runs in torch
     result: Result | None = None  # of the last conversion, even if that gave no engine
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
     builds: int = 0
     callers: set[tuple[str, int]] = field(default_factory=set)  # where their code starts
-    number: int = field(default_factory=_numbers.__next__)
+    last_call: int = field(default_factory=_calls.__next__)
+
+    def note_call(self) -> None:
+        """Make this the graph that has run most recently."""
+        self.last_call = next(_calls)
 
 
 # Dynamo keeps a graph for as long as its code lives, so the user's modules own the engines.
 _by_module = weakref.WeakKeyDictionary[nn.Module, list[ConvertedGraph]]()
 _alive = weakref.WeakSet[ConvertedGraph]()
-_views = weakref.WeakKeyDictionary[Any, "_View"]()
+_views = weakref.WeakKeyDictionary[Any, "CompiledGraphs"]()
 
 
 def running_modules() -> list[nn.Module]:
@@ -82,31 +89,44 @@ def result_of_compiled(value: Any) -> Result | None:
     else:
         code = getattr(inspect.unwrap(value), "__code__", None)
         graphs, name = [x for x in _alive if code and _start_of(code) in x.callers], value.__name__
-    graphs = sorted(graphs, key=lambda graph: graph.number)
-    results = [result_of_module(x.fast) if x.fast else x.result for x in graphs if x.result]
+    graphs = sorted((x for x in graphs if x.result), key=lambda graph: graph.last_call)
+    # A call runs one of a place's graphs, so sums over them all would count its work again.
+    latest = sorted({x.place: x for x in graphs}.values(), key=lambda graph: graph.last_call)
+    results = [result_of_module(x.fast) if x.fast else x.result for x in latest]
     if not results:
         return None
     if value not in _views or _views[value].results != results:
-        _views[value] = _View.of_graphs(name, [*filter(None, results)])
+        others, keywords = len(graphs) - len(latest), latest[-1].keywords
+        _views[value] = CompiledGraphs.of_graphs(name, [*filter(None, results)], others, keywords)
     return _views[value]
 
 
-class _View(Result):
+class CompiledGraphs(Result):
     """The results of several graphs, for reports. They cannot be called without Dynamo."""
 
     results: list[Result]
+    keywords: dict[str, Any]
 
     @classmethod
-    def of_graphs(cls, name: str, results: list[Result]) -> _View:
+    def of_graphs(
+        cls, name: str, results: list[Result], others: int, keywords: dict[str, Any]
+    ) -> CompiledGraphs:
+        """Join the results. `others` counts the graphs that were left out of them."""
         named = {f"graph {number}": each.compiled for number, each in enumerate(results, 1)}
         sites = {
             Site(key): next(iter(each.sites.values())) for key, each in named.items() if each.sites
         }
         first, report = results[0].compiled, _joined(name, named)
+        if others:
+            notice = (
+                f"This shows the graphs that ran last, and not the {others} for other sizes or "
+                "numbers."
+            )
+            report = replace(report, notices=(*report.notices, notice))
         view = cls(
             Compiled(sites=sites, report=report, target=first.target, settings=first.settings)
         )
-        view.results = results
+        view.results, view.keywords = results, keywords
         return view
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:

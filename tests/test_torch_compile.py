@@ -92,6 +92,40 @@ def test_each_side_of_a_graph_break_has_an_engine():
     assert {kernel.engine for kernel in report.kernels} == {0, 1}
 
 
+def test_the_report_counts_a_call_once_however_many_graphs_its_sizes_took(conversions):
+    def printing(h):
+        print(end="")
+        return h
+
+    fast = compiled(Net(printing))
+    fast(randn(2, 4))
+    first = nbtrt.analyze(fast)
+    for rows, others in ((3, 2), (1, 4), (5, 4)):
+        fast(randn(rows, 4))
+        report = nbtrt.analyze(fast)
+        assert [row.op for row in report.ops] == [row.op for row in first.ops]
+        assert (report.engine_count, len(conversions)) == (2, 2 + others)
+        assert f"not the {others} for other sizes" in report.notices[-1]
+        assert any(row.axes for row in report.engine_profiles) == (rows > 1)
+
+
+def test_layers_that_share_a_graph_are_each_in_the_report():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            print(end="")
+            return nn.functional.linear(x, self.weight).relu()
+
+    class Stack(nn.ModuleList):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x)
+            return x
+
+    fast = compiled(Stack(Layer(4, 4) for _ in range(3)).eval())
+    fast(randn(2, 4))
+    assert nbtrt.analyze(fast).engine_count == 3
+
+
 def test_the_report_has_the_users_modules_and_lines():
     fast = compiled(Net(lambda h: h.double().exp().float()), fp32_modules="head", precision="fp16")
     fast(randn(2, 4))
@@ -211,6 +245,22 @@ def test_it_has_a_dashboard_but_no_file(shell, tmp_path):
     for action in (lambda: nbtrt.save(fast, tmp_path / "x"), lambda: nbtrt.rebuild(fast)):
         with pytest.raises(nbtrt.NbtrtError, match=r"use nbtrt\.convert"):
             action()
+
+
+def test_the_dashboard_gives_the_call_that_builds_its_edits(shell):
+    shell.names.update(model=Net(), torch=torch)
+    shell.names["fast"] = compiled(shell.names["model"], tf32=False)
+    shell.names["fast"](randn(2, 4))
+    shell.run("%trtcoverage fast")
+    panel = shell.panel
+    assert panel.rebuild.layout.display == "none"
+    panel.accuracy.precision.value = "fp16"
+    panel.bench.edit("torch_modules", ("head",))
+    shell.run(f"again = {panel.bench.magic_line()}")
+    shell.names["again"](randn(2, 4))
+    report = nbtrt.analyze(shell.names["again"])
+    assert (report.precision, report.tf32) == ("fp16", False)
+    assert [row.module for row in report.ops if "torch_modules" in row.reason] == ["head"]
 
 
 def test_mutable_weights_need_no_build(conversions):

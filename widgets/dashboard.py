@@ -46,6 +46,7 @@ class Dashboard(Panel):
         self.tabs.selected_index = VIEWS.index(first_view)
         self._headline, self.line = w.HTML(), w.HTML(layout={"flex": "1"})
         self.rebuild = self.button("Rebuild", self._rebuild, button_style="primary")
+        set_visible(self.rebuild, bench.compiled_with is None)
         footer = row(self.line, self.rebuild, align_items="flex-end")
         self.refresh = self.button("Count misses", self._count_misses)
         self.widen = self.button("Widen and rebuild", self._widen)
@@ -124,11 +125,12 @@ class Dashboard(Panel):
         self._show_edits()
 
     def _line(self) -> Html:
-        title = (
-            "Not built yet: after Rebuild, this line reproduces it"
-            if self.bench.edits
-            else "To reproduce this, start the cell with"
-        )
+        if self.bench.compiled_with is not None:
+            title = "Not built yet: compile it with" if self.bench.edits else "Compiled with"
+        elif self.bench.edits:
+            title = "Not built yet: after Rebuild, this line reproduces it"
+        else:
+            title = "To reproduce this, start the cell with"
         return markup.line(title, self.bench.magic_line())
 
     def _show_edits(self) -> None:

@@ -60,7 +60,9 @@ def compile_graph(
     if any(x.grad_fn is not None for x in made if isinstance(x, torch.Tensor)):
         _warn_once(_NEEDS_GRADIENT, _said)
         return graph.forward
-    return graph.forward if dynamo.leaves_grad_mode_changed(graph.graph) else _Graph(graph, checked)
+    if dynamo.leaves_grad_mode_changed(graph.graph):
+        return graph.forward
+    return _Graph(graph, checked, dict(options or {}))
 
 
 def _for_this_graph(settings: Settings, module: nn.Module) -> Settings:
@@ -87,8 +89,9 @@ def _warn_once(message: str, said: set[str]) -> None:
 class _Graph:
     """One graph, with its conversions. Dynamo uses a graph for every instance of a class."""
 
-    def __init__(self, graph: fx.GraphModule, options: Options) -> None:
+    def __init__(self, graph: fx.GraphModule, options: Options, keywords: dict[str, Any]) -> None:
         self._graph, self._options, self._inputs = graph, options, Inputs(graph.graph)
+        self._keywords, self._frame = keywords, dynamo.current_frame()
         self._wanted = next(iter(parse_profiles(options.shapes)), {})
         self._aliases, self._said = Aliases(graph.graph, self._inputs), set[str]()
         self._converted = weakref.WeakValueDictionary[
@@ -126,12 +129,17 @@ class _Graph:
             if sum(others) >= _MOST_BUILDS:
                 return self._in_torch(f"its sizes or numbers have needed {_MOST_BUILDS} builds")
             caller = next(map(unwrapped, running_modules()[-1:]), None)
-            known = known or ConvertedGraph(module_of(self._graph, inputs, args, caller))
+            known = known or ConvertedGraph(
+                module_of(self._graph, inputs, args, caller),
+                place=(self._frame, frozenset(weights)),
+                keywords=self._keywords,
+            )
             if self._convert(known, args, sizes):
                 return self._ready_for(args)
             if key not in self._converted:
                 self._converted[key] = known
                 self._held += [] if keep_with_callers(known) else [known]
+        known.note_call()
         if known.fast and result_of_module(known.fast).change():
             try:
                 known.fast.refit()

@@ -13,6 +13,11 @@ from torch import fx
 _STEP = re.compile(r"\['(.+?)'\]|\[(\d+)\]|\.(?!_modules|_parameters|_buffers)(\w+)")
 
 
+def current_frame() -> int | None:
+    """Return a number for the code being compiled, which its graphs for other sizes share."""
+    return torch._guards.CompileContext.current_compile_id().frame_id  # type: ignore[union-attr]
+
+
 def traced_value(node: fx.Node) -> Any:
     """Return the fake tensor or the symbolic number that a node gave in the trace."""
     return node.meta.get("example_value")
