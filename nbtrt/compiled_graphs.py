@@ -5,15 +5,14 @@ from __future__ import annotations
 import inspect
 import itertools
 import traceback
-import weakref
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from types import CodeType
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 
 from nbtrt.core.errors import OptionError
+from nbtrt.core.formatting import plural
 from nbtrt.core.performance.kernels import Kernels
 from nbtrt.core.report import Report
 from nbtrt.core.report_rows import merged
@@ -24,7 +23,10 @@ from nbtrt.result import Result
 from nbtrt.runtime.compiled import Compiled
 from nbtrt.runtime.dispatch import Site
 
-_calls = itertools.count()
+ONLY_ANALYSED = (
+    "A model from torch.compile can only be analysed: it builds its engines as it is called. To "
+    "save, export, time or rebuild them, use nbtrt.convert or nbtrt.accelerate on the original."
+)
 
 
 @dataclass(eq=False)
@@ -32,24 +34,26 @@ class ConvertedGraph:
     """One of Dynamo's graphs, with one set of weights and numbers."""
 
     module: nn.Module
-    place: Hashable  # the code and the weights, which graphs for other sizes and numbers share
-    keywords: dict[str, Any]  # the user's `options`
     fast: TRTModule | None = None  # None if it runs in torch
     result: Result | None = None  # of the last conversion, even if that gave no engine
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
     builds: int = 0
-    callers: set[tuple[str, int]] = field(default_factory=set)  # where their code starts
-    last_call: int = field(default_factory=_calls.__next__)
 
-    def note_call(self) -> None:
-        """Make this the graph that has run most recently."""
-        self.last_call = next(_calls)
+
+@dataclass
+class _Usage:
+    """The graphs that the calls of one compiled module or function have run."""
+
+    every: WeakSet[ConvertedGraph] = field(default_factory=WeakSet)
+    last_call: object = None
+    # How often the last call ran each, in running order.
+    runs: WeakKeyDictionary[ConvertedGraph, int] = field(default_factory=WeakKeyDictionary)
 
 
 # Dynamo keeps a graph for as long as its code lives, so the user's modules own the engines.
-_by_module = weakref.WeakKeyDictionary[nn.Module, list[ConvertedGraph]]()
-_alive = weakref.WeakSet[ConvertedGraph]()
-_views = weakref.WeakKeyDictionary[Any, "CompiledGraphs"]()
+_by_module = WeakKeyDictionary[nn.Module, list[ConvertedGraph]]()
+_by_compilation = WeakKeyDictionary[object, _Usage]()
+_views = WeakKeyDictionary[Any, "CompiledGraphs"]()
 
 
 def running_modules() -> list[nn.Module]:
@@ -60,86 +64,80 @@ def running_modules() -> list[nn.Module]:
 
 
 def keep_with_callers(graph: ConvertedGraph) -> bool:
-    """Note the modules and functions that are calling. Return whether a module keeps the graph."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    """Have the modules that are calling keep the graph. Return whether there are any."""
     for module in (modules := running_modules()):
         _by_module.setdefault(module, []).append(graph)
-    graph.callers = {_start_of(frame.f_code) for frame in frames}
-    _alive.add(graph)
     return bool(modules)
 
 
 def forget(graph: ConvertedGraph) -> None:
     """Drop a conversion that no call will use again."""
-    _alive.discard(graph)
     for graphs in _by_module.values():
         graphs[:] = [each for each in graphs if each is not graph]
 
 
-def _start_of(code: CodeType) -> tuple[str, int]:
-    return code.co_filename, code.co_firstlineno
+def count_run(graph: ConvertedGraph) -> None:
+    """Note that the present call of a compiled module or function runs this graph."""
+    for compilation, call in dynamo.running_calls():
+        usage = _by_compilation.get(compilation) or _by_compilation.setdefault(
+            compilation, _Usage()
+        )
+        if call is not usage.last_call:
+            usage.last_call, usage.runs = call, WeakKeyDictionary()
+        usage.runs[graph] = usage.runs.get(graph, 0) + 1
+        usage.every.add(graph)
 
 
 def result_of_compiled(value: Any) -> Result | None:
-    """Return what has been converted for a compiled module or function, if anything has."""
-    if not dynamo.is_compiled(value):
+    """Return the engines that the last call of a compiled module or function ran, if any."""
+    if not (
+        dynamo.is_compiled(value) and (usage := _by_compilation.get(dynamo.compilation_of(value)))
+    ):
         return None
-    if isinstance(value, nn.Module):
-        graphs, name = _by_module.get(value, []), type(unwrapped(value)).__name__
-    else:
-        code = getattr(inspect.unwrap(value), "__code__", None)
-        graphs, name = [x for x in _alive if code and _start_of(code) in x.callers], value.__name__
-    graphs = sorted((x for x in graphs if x.result), key=lambda graph: graph.last_call)
-    # A call runs one of a place's graphs, so sums over them all would count its work again.
-    latest = sorted({x.place: x for x in graphs}.values(), key=lambda graph: graph.last_call)
-    results = [result_of_module(x.fast) if x.fast else x.result for x in latest]
-    if not results:
+    runs = {
+        result_of_module(graph.fast) if graph.fast else graph.result: count
+        for graph, count in list(usage.runs.items())
+        if graph.result
+    }
+    if not runs:
         return None
-    if value not in _views or _views[value].results != results:
-        others, keywords = len(graphs) - len(latest), latest[-1].keywords
-        _views[value] = CompiledGraphs.of_graphs(name, [*filter(None, results)], others, keywords)
+    if value not in _views or _views[value].runs != runs:
+        name = type(unwrapped(value)).__name__ if isinstance(value, nn.Module) else value.__name__
+        _views[value] = CompiledGraphs.of_graphs(name, runs, len(usage.every) - len(usage.runs))
     return _views[value]
 
 
 class CompiledGraphs(Result):
     """The results of several graphs, for reports. They cannot be called without Dynamo."""
 
-    results: list[Result]
-    keywords: dict[str, Any]
+    runs: dict[Result, int]
 
     @classmethod
-    def of_graphs(
-        cls, name: str, results: list[Result], others: int, keywords: dict[str, Any]
-    ) -> CompiledGraphs:
-        """Join the results. `others` counts the graphs that were left out of them."""
-        named = {f"graph {number}": each.compiled for number, each in enumerate(results, 1)}
+    def of_graphs(cls, name: str, runs: dict[Result, int], others: int) -> CompiledGraphs:
+        """Join the results that a call has run so many times. `others` graphs did not run."""
+        named = {f"graph {number}": each.compiled for number, each in enumerate(runs, 1)}
         sites = {
             Site(key): next(iter(each.sites.values())) for key, each in named.items() if each.sites
         }
-        first, report = results[0].compiled, _joined(name, named)
+        first, report = next(iter(runs)).compiled, _joined(name, named, [*runs.values()])
         if others:
             notice = (
-                f"This shows the graphs that ran last, and not the {others} for other sizes or "
-                "numbers."
+                f"This is the last call. It leaves out {plural(others, 'graph')} of other calls."
             )
             report = replace(report, notices=(*report.notices, notice))
         view = cls(
             Compiled(sites=sites, report=report, target=first.target, settings=first.settings)
         )
-        view.results, view.keywords = results, keywords
+        view.runs = runs
         return view
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise OptionError(
-            "A model from torch.compile can only be analysed: it builds its engines as it is "
-            "called. To save, export, time or rebuild them, use nbtrt.convert or "
-            "nbtrt.accelerate on the original."
-        )
+        raise OptionError(ONLY_ANALYSED)
 
     own_job = refitted = save = export = _refuse
 
 
-def _joined(name: str, named: dict[str, Compiled]) -> Report:
+def _joined(name: str, named: dict[str, Compiled], counts: list[int]) -> Report:
     reports = {key: each.report for key, each in named.items()}
     every, checked = reports.values(), [each.accuracy for each in reports.values()]
     accuracy = replace(
@@ -157,7 +155,11 @@ def _joined(name: str, named: dict[str, Compiled]) -> Report:
     return replace(
         next(iter(every)),
         model=name,
-        ops=merged(row for each in every for row in each.ops),
+        ops=merged(
+            replace(row, count=n * row.count, flops=n * row.flops)
+            for each, n in zip(every, counts, strict=True)
+            for row in each.ops
+        ),
         segments=tuple(
             replace(row, first=f"{key}: {row.first}")
             for key, each in reports.items()
@@ -174,8 +176,8 @@ def _joined(name: str, named: dict[str, Compiled]) -> Report:
             for kernel in each.kernels
         ),
         engine_profiles=tuple(
-            replace(profile, engine=profile.engine + start)
-            for each, start in zip(every, before, strict=False)
+            replace(profile, engine=profile.engine + start, calls=n * profile.calls)
+            for each, start, n in zip(every, before, counts, strict=False)
             for profile in each.engine_profiles
         ),
     )

@@ -105,8 +105,64 @@ def test_the_report_counts_a_call_once_however_many_graphs_its_sizes_took(conver
         report = nbtrt.analyze(fast)
         assert [row.op for row in report.ops] == [row.op for row in first.ops]
         assert (report.engine_count, len(conversions)) == (2, 2 + others)
-        assert f"not the {others} for other sizes" in report.notices[-1]
+        assert f"leaves out {others} graphs" in report.notices[-1]
         assert any(row.axes for row in report.engine_profiles) == (rows > 1)
+
+
+class Pyramid(nn.Module):
+    """A head that is shared between maps, on one side of a branch."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.other = nn.Linear(4, 4), nn.Linear(4, 2)
+        self.eval()
+
+    def level(self, x):
+        print(end="")
+        return self.head(x).relu()
+
+    def forward(self, *maps):
+        if len(maps[0]) == 1:
+            return [self.other(maps[0]).relu()]
+        return [self.level(x) for x in maps]
+
+
+def test_the_report_has_just_the_work_of_the_last_call():
+    fast = compiled(Pyramid(), False)
+    for rows, engines in (((64, 4, 4), 2), ((1,), 1), ((4,), 1)):
+        fast(*(randn(n, 4) for n in rows))
+        report = nbtrt.analyze(fast)
+        (linear,) = (row for row in report.ops if row.op == "aten.linear")
+        assert (report.engine_count, linear.count) == (engines, len(rows))
+        assert linear.flops == 2 * 4 * (2 if rows == (1,) else 4) * sum(rows)
+        assert sum(row.calls for row in report.engine_profiles) == len(rows)
+
+
+@pytest.mark.parametrize("subject", ["module", "function", "method", "in place"])
+def test_each_compilation_has_its_own_report(subject):
+    model, x = Net(), randn(2, 4)
+
+    def make(precision):
+        if subject == "in place":
+            own = copy.deepcopy(model)
+            own.compile(backend="nbtrt", options={"precision": precision})
+            return own
+        choices = {"module": model, "function": lambda x: model(x), "method": model.forward}
+        return compiled(choices[subject], precision=precision)
+
+    precisions = ["fp32", "fp16", "fp32"]  # Dynamo gives the third the graph of the first
+    made = [*map(make, precisions)]
+    for fast in made:
+        fast(x)
+    assert [nbtrt.analyze(fast).precision for fast in made] == precisions
+
+
+def test_a_calls_arguments_are_not_kept():
+    fast = compiled(Net())
+    fast(randn(2, 4)), fast(x := randn(2, 4))
+    given = weakref.ref(x)
+    del x
+    assert given() is None
 
 
 def test_layers_that_share_a_graph_are_each_in_the_report():
@@ -242,25 +298,28 @@ def test_it_has_a_dashboard_but_no_file(shell, tmp_path):
     fast(randn(2, 4))
     for magic in ("%trtcoverage fast", "%trtkernels fast", "%trtaccuracy fast"):
         shell.run(magic)
-    for action in (lambda: nbtrt.save(fast, tmp_path / "x"), lambda: nbtrt.rebuild(fast)):
+    for action in (lambda x: nbtrt.save(x, tmp_path / "x"), nbtrt.rebuild, nbtrt.benchmark):
         with pytest.raises(nbtrt.NbtrtError, match=r"use nbtrt\.convert"):
-            action()
+            action(fast)
 
 
-def test_the_dashboard_gives_the_call_that_builds_its_edits(shell):
-    shell.names.update(model=Net(), torch=torch)
-    shell.names["fast"] = compiled(shell.names["model"], tf32=False)
-    shell.names["fast"](randn(2, 4))
-    shell.run("%trtcoverage fast")
+def test_its_dashboard_shows_the_ranges_and_offers_no_edit(shell):
+    shell.names["fast"] = fast = compiled(Net(), True, shapes={"x": "1:8:200,4"})
+    fast(randn(2, 4))
+    shell.run("%trtshapes fast")
     panel = shell.panel
-    assert panel.rebuild.layout.display == "none"
-    panel.accuracy.precision.value = "fp16"
-    panel.bench.edit("torch_modules", ("head",))
-    shell.run(f"again = {panel.bench.magic_line()}")
-    shell.names["again"](randn(2, 4))
-    report = nbtrt.analyze(shell.names["again"])
-    assert (report.precision, report.tf32) == ("fp16", False)
-    assert [row.module for row in report.ops if "torch_modules" in row.reason] == ["head"]
+    assert "batch=2:8:200,4" in panel.shapes.built.value
+    controls = (panel.rebuild, panel.accuracy.precision, panel.latency.run, panel.shapes.ranges)
+    assert panel.shapes.built in (shown := [*visible(panel.widget)])
+    assert not any(control in shown for control in controls)
+    assert "%%trtconvert" not in panel.text() + panel.html()
+
+
+def visible(widget):
+    if widget.layout.display != "none":
+        yield widget
+        for child in getattr(widget, "children", ()):
+            yield from visible(child)
 
 
 def test_mutable_weights_need_no_build(conversions):

@@ -10,7 +10,7 @@ from nbtrt.core.report_rows import LayerError
 from nbtrt.core.settings import CHOICES
 from nbtrt.widgets import markup
 from nbtrt.widgets.accuracy_html import accuracy_html, ranking_text
-from nbtrt.widgets.panel import Panel, row
+from nbtrt.widgets.panel import Panel, row, set_visible
 from nbtrt.widgets.progress import ProgressBar
 from nbtrt.widgets.workbench import Workbench
 
@@ -42,6 +42,7 @@ class AccuracyView:
         controls = row(
             row(w.Label("Precision"), self.precision), self.trace, justify_content="space-between"
         )
+        set_visible(controls, not bench.is_read_only)
         self.widget = w.VBox(
             [controls, self._progress.widget, self.along, self.ranking, self._summary]
         )

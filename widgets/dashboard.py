@@ -27,6 +27,9 @@ from nbtrt.widgets.shapes import ShapeEditor
 from nbtrt.widgets.workbench import Workbench
 
 VIEWS = ("Coverage", "Shapes", "Builds", "Latency", "Accuracy", "Kernels")
+_READ_ONLY = (
+    "To change the precision, the shapes or what runs in torch, pass torch.compile options=."
+)
 
 
 class Dashboard(Panel):
@@ -46,8 +49,8 @@ class Dashboard(Panel):
         self.tabs.selected_index = VIEWS.index(first_view)
         self._headline, self.line = w.HTML(), w.HTML(layout={"flex": "1"})
         self.rebuild = self.button("Rebuild", self._rebuild, button_style="primary")
-        set_visible(self.rebuild, bench.compiled_with is None)
         footer = row(self.line, self.rebuild, align_items="flex-end")
+        set_visible(self.rebuild, not bench.is_read_only)
         self.refresh = self.button("Count misses", self._count_misses)
         self.widen = self.button("Widen and rebuild", self._widen)
         self._misses = row(self.refresh, self.widen, justify_content="flex-end")
@@ -63,7 +66,8 @@ class Dashboard(Panel):
     def _load(self) -> None:
         self._show_headline()
         ticked = {option: self.bench.chosen(option) for option in ("torch_ops", "torch_modules")}
-        self.coverage.load(self.bench.report, None if self.bench.is_file else ticked)
+        can_tick = not (self.bench.is_file or self.bench.is_read_only)
+        self.coverage.load(self.bench.report, ticked if can_tick else None)
         for view in (self.shapes, self.latency, self.accuracy):
             view.load()
         self._show_timings()
@@ -125,12 +129,13 @@ class Dashboard(Panel):
         self._show_edits()
 
     def _line(self) -> Html:
-        if self.bench.compiled_with is not None:
-            title = "Not built yet: compile it with" if self.bench.edits else "Compiled with"
-        elif self.bench.edits:
-            title = "Not built yet: after Rebuild, this line reproduces it"
-        else:
-            title = "To reproduce this, start the cell with"
+        if self.bench.is_read_only:
+            return markup.div(_READ_ONLY, css="dim")
+        title = (
+            "Not built yet: after Rebuild, this line reproduces it"
+            if self.bench.edits
+            else "To reproduce this, start the cell with"
+        )
         return markup.line(title, self.bench.magic_line())
 
     def _show_edits(self) -> None:
@@ -167,7 +172,8 @@ class Dashboard(Panel):
             bench.timings and repr(bench.timings),
             bench.layer_errors and divergence_text(bench.layer_errors),
         ]
-        parts = [f"{bench.name} = {bench.report!r}", *extras, f"To reproduce: {bench.magic_line()}"]
+        last = _READ_ONLY if bench.is_read_only else f"To reproduce: {bench.magic_line()}"
+        parts = [f"{bench.name} = {bench.report!r}", *extras, last]
         return "\n\n".join(str(part) for part in parts if part)
 
     def html(self) -> str:

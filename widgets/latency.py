@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import ipywidgets as w
 
+from nbtrt.compiled_graphs import ONLY_ANALYSED
 from nbtrt.tuning.benchmarking.timings import Timings
 from nbtrt.widgets import markup
 from nbtrt.widgets.floor_html import floors_body
@@ -54,6 +55,7 @@ class LatencyView:
         panel.on_change(self.gpu, lambda _: self._show_floors())
         self._estimates = w.VBox([row(self.gpu, justify_content="flex-end"), self.floors])
         measuring = row(self.run, self.seconds, self.compile)
+        set_visible(measuring, not bench.is_read_only)
         self.widget = w.VBox([self._estimates, measuring, self._progress.widget, self.result])
 
     def floors_html(self) -> Html | None:
@@ -66,7 +68,8 @@ class LatencyView:
     def _show_floors(self) -> None:
         floors = self.floors_html()
         set_visible(self._estimates, floors is not None)
-        self.floors.value = markup.join(floors, markup.heading("On this machine's CPU"))
+        below = None if self._bench.is_read_only else markup.heading("On this machine's CPU")
+        self.floors.value = markup.join(floors, below)
 
     def load(self) -> None:
         """Show the current build's timings, or an invitation to measure them."""
@@ -75,7 +78,8 @@ class LatencyView:
         where = (
             "on the whole run" if self._bench.shapes.is_by_axis else "at opt and along each range"
         )
-        invitation = div(f"Times {executor} against eager torch, {where}.", css="dim")
+        offer = f"Times {executor} against eager torch, {where}."
+        invitation = div(ONLY_ANALYSED if self._bench.is_read_only else offer, css="dim")
         self.result.value = markup.join(
             timings_body(timings) if timings else invitation, self._curves()
         )

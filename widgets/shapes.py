@@ -9,9 +9,11 @@ from typing import Any
 
 import ipywidgets as w
 
+from nbtrt.converted import result_of
 from nbtrt.core.errors import ShapeError
 from nbtrt.core.formatting import percent
 from nbtrt.core.limits import MAX_PROFILES
+from nbtrt.runtime.compiled import Compiled
 from nbtrt.shapes.proposals import completed
 from nbtrt.shapes.recording import Recording
 from nbtrt.shapes.space import Place, resolve
@@ -23,6 +25,15 @@ from nbtrt.widgets.markup import Html, code, div, heading
 from nbtrt.widgets.panel import Panel, row, set_visible
 from nbtrt.widgets.shape_draft import AxisRow, Draft
 from nbtrt.widgets.workbench import Workbench
+
+
+def _ranges_table(compiled: Compiled) -> Html:
+    rows = (
+        (str(site), name, code(spec))
+        for site, dispatch in compiled.sites.items()
+        for name, spec in dispatch.variants[0].guard.space.as_text()[0].items()
+    )
+    return markup.table(("Graph", "Input", "Shape"), rows)
 
 
 class ShapeEditor:
@@ -62,11 +73,17 @@ class ShapeEditor:
             justify_content="space-between",
             flex_flow="row wrap",
         )
-        self.widget = w.VBox([controls, self.ranges])
+        self.built = w.HTML()  # in place of the editor, where nothing can be edited
+        editor = w.VBox([controls, self.ranges])
+        set_visible(editor, not bench.is_read_only)
+        set_visible(self.built, bench.is_read_only)
+        self.widget = w.VBox([editor, self.built])
 
     def load(self) -> None:
         """Show the current build's profiles over any recorded calls, and drop the draft's edits."""
         bench = self._bench
+        if bench.is_read_only:
+            self.built.value = _ranges_table(result_of(bench.converted).compiled)
         self._seen = Recording(0)
         if bench.seen and (alike := bench.seen.like(bench.shapes.example)):
             self._seen.calls = [{**bench.shapes.example, **call} for call in completed(alike.calls)]  # type: ignore[dict-item]

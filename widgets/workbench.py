@@ -47,8 +47,7 @@ class Workbench:
         self.history = known or BuildHistory(["--name", name] * (name != "model_trt"))
         self.seen = result.source.seen if result.source else None
         self.is_file = isinstance(result.source, OnnxSource)  # which has no torch to keep ops in
-        # The options of a model from torch.compile, which only that call can change.
-        self.compiled_with = result.keywords if isinstance(result, CompiledGraphs) else None
+        self.is_read_only = isinstance(result, CompiledGraphs)  # it builds as it is called
         self._follow(converted)
         if known is None:
             self.history.add(self.options, self.report)
@@ -108,10 +107,6 @@ class Workbench:
 
     def magic_line(self) -> str:
         """Return the line that gives this state, edits included, on Restart and Run All."""
-        if self.compiled_with is not None:
-            keywords = self.compiled_with | self.edits
-            given = f", options={keywords!r}" if keywords else ""
-            return f'torch.compile(model, backend="nbtrt"{given})'
         options, example = self.options.changed(**self.edits), self.shapes.example
         if not self.shapes.is_by_axis:
             own = [

@@ -16,7 +16,13 @@ from nbtrt.api import Calls, run_request
 from nbtrt.compile_backend import ranges
 from nbtrt.compile_backend.aliases import Aliases
 from nbtrt.compile_backend.graph_module import Inputs, module_of, number_in
-from nbtrt.compiled_graphs import ConvertedGraph, forget, keep_with_callers, running_modules
+from nbtrt.compiled_graphs import (
+    ConvertedGraph,
+    count_run,
+    forget,
+    keep_with_callers,
+    running_modules,
+)
 from nbtrt.core.errors import InputError, NbtrtError, OptionError, ShapeError, first_line
 from nbtrt.core.settings import Options, Settings
 from nbtrt.core.torch_private import dynamo
@@ -60,9 +66,7 @@ def compile_graph(
     if any(x.grad_fn is not None for x in made if isinstance(x, torch.Tensor)):
         _warn_once(_NEEDS_GRADIENT, _said)
         return graph.forward
-    if dynamo.leaves_grad_mode_changed(graph.graph):
-        return graph.forward
-    return _Graph(graph, checked, dict(options or {}))
+    return graph.forward if dynamo.leaves_grad_mode_changed(graph.graph) else _Graph(graph, checked)
 
 
 def _for_this_graph(settings: Settings, module: nn.Module) -> Settings:
@@ -89,9 +93,8 @@ def _warn_once(message: str, said: set[str]) -> None:
 class _Graph:
     """One graph, with its conversions. Dynamo uses a graph for every instance of a class."""
 
-    def __init__(self, graph: fx.GraphModule, options: Options, keywords: dict[str, Any]) -> None:
+    def __init__(self, graph: fx.GraphModule, options: Options) -> None:
         self._graph, self._options, self._inputs = graph, options, Inputs(graph.graph)
-        self._keywords, self._frame = keywords, dynamo.current_frame()
         self._wanted = next(iter(parse_profiles(options.shapes)), {})
         self._aliases, self._said = Aliases(graph.graph, self._inputs), set[str]()
         self._converted = weakref.WeakValueDictionary[
@@ -129,17 +132,13 @@ class _Graph:
             if sum(others) >= _MOST_BUILDS:
                 return self._in_torch(f"its sizes or numbers have needed {_MOST_BUILDS} builds")
             caller = next(map(unwrapped, running_modules()[-1:]), None)
-            known = known or ConvertedGraph(
-                module_of(self._graph, inputs, args, caller),
-                place=(self._frame, frozenset(weights)),
-                keywords=self._keywords,
-            )
+            known = known or ConvertedGraph(module_of(self._graph, inputs, args, caller))
             if self._convert(known, args, sizes):
                 return self._ready_for(args)
             if key not in self._converted:
                 self._converted[key] = known
                 self._held += [] if keep_with_callers(known) else [known]
-        known.note_call()
+        count_run(known)
         if known.fast and result_of_module(known.fast).change():
             try:
                 known.fast.refit()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from nbtrt.core.calls import Call
@@ -17,16 +17,28 @@ def sizes_of(call: Call) -> tuple[float, ...]:
 def thinned(calls: Sequence[Call], limit: int) -> list[Call]:
     """Drop calls until `limit` are left: first those that repeat others' sizes, then the latest.
 
-    The first call stays, and so does one for each size's least and greatest value, even if that
-    leaves more.
+    The first call stays, and so do those at the ends of each range, even if that leaves more.
     """
     kept = list(calls)
     while len(kept) > limit:
         sizes = [sizes_of(call) for call in kept]
-        needed = {axis.index(end(axis)) for axis in zip(*sizes, strict=True) for end in (min, max)}
+        needed = {
+            end(group, key=lambda index: sizes[index][axis])
+            for group in _by_numbers(kept, limit)
+            for axis in range(len(sizes[0]))
+            for end in (min, max)
+        }
         spare = [index for index in range(1, len(sizes)) if index not in needed]
         if not spare:
             break
         counts = Counter(sizes)
         del kept[max(reversed(spare), key=lambda index: counts[sizes[index]])]
     return kept
+
+
+def _by_numbers(calls: Sequence[Call], limit: int) -> list[list[int]]:
+    """Group the calls' indices by their numbers, if there are so few that each may get engines."""
+    groups = defaultdict[tuple[float, ...], list[int]](list)
+    for index, call in enumerate(calls):
+        groups[tuple(call.number_values.values())].append(index)
+    return [*groups.values()] if len(groups) <= limit else [[*range(len(calls))]]

@@ -77,18 +77,19 @@ class Misses:
         copy = None
         if self.keeps_calls and not self._goes_inside(site, miss):
             with contextlib.suppress(NbtrtError):  # the call is torch's to refuse
-                if all(map(is_dense, call.tensors.values())) and self._is_new(site, call):
+                if all(map(is_dense, call.tensors.values())) and self._is_new(site, miss, call):
                     copy, form = with_own_objects(call.copy()), call.form
         yield
         if copy:
             forms = self._kept.setdefault(site, {})
             forms[form] = thinned([*forms.get(form, ()), copy], _CALLS_KEPT)
 
-    def _is_new(self, site: Site, call: Call) -> bool:
+    def _is_new(self, site: Site, miss: InputError, call: Call) -> bool:
         """Return whether no call with its sizes is kept, and there is room for its form."""
         forms = self._kept.get(site, {})
         if (alike := forms.get(call.form)) is None:
-            return len(forms) < _FORMS_KEPT
+            # A form that has engines, and missed by its sizes, must not be crowded out by others.
+            return len(forms) < _FORMS_KEPT * (2 if isinstance(miss, SizeError) else 1)
         return sizes_of(call) not in map(sizes_of, alike)
 
 

@@ -101,6 +101,35 @@ def test_a_rebuild_takes_every_miss_however_many_came_before_and_after():
         assert_same(wider, model, *call)
 
 
+class Repeated(nn.Linear):
+    def forward(self, x, times=1, label=""):
+        for _ in range(times):
+            x = super().forward(x)
+        return x
+
+
+@pytest.mark.filterwarnings("ignore:.* runs in torch for this call")
+def test_a_rebuild_takes_a_rare_number_that_needs_an_engine_of_its_own():
+    model = Repeated(16, 16).eval()
+    fast = nbtrt.accelerate(model, lambda m: m(randn(2, 16), 1), tf32=False)
+    calls = [*((randn(rows, 16), 1) for rows in range(3, 14)), (randn(5, 16), 2), (randn(5, 16), 3)]
+    for call in calls:
+        fast(*call)
+    wider = nbtrt.rebuild(fast, add_misses=True, on_miss="raise")
+    for call in calls:
+        assert_same(wider, model, *call)
+
+
+@pytest.mark.filterwarnings("ignore:.* runs in torch for this call")
+def test_the_misses_kept_are_bounded_but_leave_room_for_other_sizes():
+    fast = accelerated(Repeated(16, 16).eval(), randn(2, 16))
+    for number in range(40):
+        fast(randn(2, 16), label=str(number))
+    fast(randn(50, 16))
+    (kept,) = result_of(fast).compiled.missed_calls.values()
+    assert (len(kept), kept[-1].shapes) == (9, {"x": (50, 16)})
+
+
 @both_ways
 @pytest.mark.parametrize("wanted", ["nn.Linear", "Linear", nn.Linear, "*.first", "warm.first"])
 def test_modules_are_named_in_the_same_ways(make, wanted):

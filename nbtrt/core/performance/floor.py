@@ -141,7 +141,8 @@ def _runs(
 
     ranked = sorted(rows, key=distance)
     for row in {r.engine: r for r in reversed(ranked) if r.variant == ranked[0].variant}.values():
-        yield row, 1.0, {a.name: min(max(at.get(a.name, a.opt), a.min), a.max) for a in row.axes}
+        calls = max(sum(each.calls for each in usual if each.engine == row.engine), 1.0)
+        yield row, calls, {a.name: min(max(at.get(a.name, a.opt), a.min), a.max) for a in row.axes}
 
 
 def ranged_axes(report: Report) -> list[Axis]:

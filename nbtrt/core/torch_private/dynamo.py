@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
+_WRAPPER, _WRAPPERS_MODULE = "compile_wrapper", "torch._dynamo.eval_frame"
 _STEP = re.compile(r"\['(.+?)'\]|\[(\d+)\]|\.(?!_modules|_parameters|_buffers)(\w+)")
-
-
-def current_frame() -> int | None:
-    """Return a number for the code being compiled, which its graphs for other sizes share."""
-    return torch._guards.CompileContext.current_compile_id().frame_id  # type: ignore[union-attr]
 
 
 def traced_value(node: fx.Node) -> Any:
@@ -86,6 +82,30 @@ def is_compiled(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):
         return "_orig_mod" in value._modules or vars(value).get("_compiled_call_impl") is not None
     return "_torchdynamo_orig_callable" in getattr(value, "__dict__", {})
+
+
+def compilation_of(compiled: Any) -> object:
+    """Return the object that stands for the `torch.compile` that gave this module or function."""
+    if isinstance(compiled, torch.nn.Module):
+        if "_orig_mod" in compiled._modules:
+            return compiled.dynamo_ctx
+        compiled = compiled._compiled_call_impl
+    wrapper = inspect.unwrap(compiled, stop=lambda each: each.__code__.co_name == _WRAPPER)
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+    return cells["self"].cell_contents if "self" in cells else compiled
+
+
+def running_calls() -> Iterator[tuple[object, object]]:
+    """Yield each call of compiled code that this thread is in: its compilation, and a token.
+
+    The token is the same for as long as that call lasts.
+    """
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_code.co_name == _WRAPPER and frame.f_globals["__name__"] == _WRAPPERS_MODULE:
+            # Kept in the frame, as to keep the frame would keep the call's arguments.
+            yield frame.f_locals["self"], frame.f_locals.setdefault("nbtrt's token", object())
+        frame = frame.f_back
 
 
 def is_reading_a_global() -> bool:

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from nbtrt.compiled_graphs import ONLY_ANALYSED
 from nbtrt.conversion.pipeline import Pipeline
 from nbtrt.conversion.run_timer import Laps, RunTimer
 from nbtrt.converted import result_of
@@ -26,7 +27,8 @@ _BASELINE = "torch"
 def timer_of(accelerated: Any, run: Any = None) -> RunTimer:
     """Return a timer of `run` on an accelerated object; by default, of its own run."""
     result = result_of(accelerated)
-    assert result.compiled.host is not None
+    if result.compiled.host is None:
+        raise OptionError(ONLY_ANALYSED)
     if run is None and result.job:
         pipeline = cast(Pipeline, result.job.subject)
         return RunTimer(pipeline.run_plainly, accelerated, result.compiled.host, pipeline.run)
