@@ -11,6 +11,7 @@ from typing import Any
 from tests import simulated_gpu
 
 STAND_IN = simulated_gpu.start()
+_MOST_RESULTS = 3  # the model's own, and that of the checks of values
 
 
 def measure(name: str, mismatch: bool) -> str:
@@ -25,7 +26,8 @@ def measure(name: str, mismatch: bool) -> str:
     culprit = "Tanh" if "input_ids" in example else "MaxPool"
 
     def spoil(spec: Any, results: list[torch.Tensor]) -> list[torch.Tensor]:
-        is_hit = mismatch and spec.graph.has(culprit) and len(results) <= 2
+        # Not the engines that expose their values, so that the search has to bisect.
+        is_hit = mismatch and spec.graph.has(culprit) and len(results) <= _MOST_RESULTS
         return [y * (1 + is_hit) if y.is_floating_point() else y for y in results]
 
     STAND_IN.spoil = spoil

@@ -117,7 +117,9 @@ class Assignment:
         decision, refusal = self[found.op], found.refusal
         if not decision.strategies:
             return decision
-        why = f"in {self.precision} {refusal.reason}: {refusal.detail}"
+        reason, detail = refusal.reason, refusal.detail
+        cause = detail if detail.startswith(reason) else f"{reason}: {detail}"
+        why = f"in {self.precision} {cause}"
         if decision.is_quantised:
             return replace(decision, spared=why, is_quantised=False)
         if decision.is_narrowed:
