@@ -43,6 +43,12 @@ class Net(nn.Module):
         return self.head(self.between(self.body(x))) * self.scale
 
 
+def printing(h):
+    """Breaks the graph."""
+    print(end="")
+    return h
+
+
 def compiled(model, dynamic=None, **options):
     return torch.compile(model, backend="nbtrt", dynamic=dynamic, options=options or None)
 
@@ -81,10 +87,6 @@ def test_a_range_may_be_given(conversions):
 
 
 def test_each_side_of_a_graph_break_has_an_engine():
-    def printing(h):
-        print(end="")
-        return h
-
     fast = compiled(model := Net(printing))
     assert_in_engines(fast, model, randn(2, 4), engines=2)
     report = nbtrt.analyze(fast)
@@ -93,10 +95,6 @@ def test_each_side_of_a_graph_break_has_an_engine():
 
 
 def test_the_report_counts_a_call_once_however_many_graphs_its_sizes_took(conversions):
-    def printing(h):
-        print(end="")
-        return h
-
     fast = compiled(Net(printing))
     fast(randn(2, 4))
     first = nbtrt.analyze(fast)
@@ -323,10 +321,6 @@ def visible(widget):
 
 
 def test_mutable_weights_need_no_build(conversions):
-    def printing(h):
-        print(end="")
-        return h
-
     fast, x = compiled(model := Net(printing), mutable="head.*"), randn(2, 4)
     fast(x)
     engines = result_of(fast).compiled.engines

@@ -76,7 +76,7 @@ class Draft:
     """Shapes as they are being edited, which may not be valid yet."""
 
     def __init__(
-        self, space: ShapeSpace, example: Mapping[str, Sequence[int]], is_by_axis: bool = False
+        self, space: ShapeSpace, example: Mapping[str, Sequence[int]], is_by_axis: bool
     ) -> None:
         self._example = example
         self.profiles: list[dict[Place, Entry]] = [
@@ -89,10 +89,13 @@ class Draft:
             }
             for specs in space.specs()
         ]
-        usual = learn([example], in_full=True).items()
-        self._usual = {(o, i): a.name for o, spec in usual for i, a in enumerate(spec) if a.name}
         if is_by_axis:  # each input stands for the axis of its name
             self._usual = {(name, 0): name for name in example}
+        else:
+            usual = learn([example], in_full=True).items()
+            self._usual = {
+                (o, i): a.name for o, spec in usual for i, a in enumerate(spec) if a.name
+            }
 
     def axes(self) -> list[AxisRow]:
         """Group the inputs' axes into the editor's rows.

@@ -16,7 +16,7 @@ from nbtrt.core.limits import MAX_PROFILES
 from nbtrt.runtime.compiled import Compiled
 from nbtrt.shapes.proposals import completed
 from nbtrt.shapes.recording import Recording
-from nbtrt.shapes.space import Place, resolve
+from nbtrt.shapes.space import Place, ShapeSpace, resolve
 from nbtrt.shapes.spec import parse_profiles
 from nbtrt.shapes.traffic import fit_of
 from nbtrt.widgets import markup
@@ -89,10 +89,12 @@ class ShapeEditor:
             self._seen.calls = [{**bench.shapes.example, **call} for call in completed(alike.calls)]  # type: ignore[dict-item]
         self._traffic = Counter(tuple(call.items()) for call in self._seen.calls)
         set_visible(self._suggesting, bool(self._seen))
-        shapes = bench.shapes
-        self._draft, self.faults = Draft(shapes.space, shapes.example, shapes.is_by_axis), {}
+        self._draft, self.faults = self._draft_of(bench.shapes.space), {}
         self._number = min(self._number, len(self._draft.profiles) - 1)
         self._show()
+
+    def _draft_of(self, space: ShapeSpace) -> Draft:
+        return Draft(space, self._bench.shapes.example, self._bench.shapes.is_by_axis)
 
     def edit(self, label: str, **values: Any) -> None:
         """Set fields of the axis that has this label, in the profile on show."""
@@ -132,10 +134,8 @@ class ShapeEditor:
             profiles = self._seen.profiles(
                 self.count.value, steps=steps, headroom=self.headroom.value, close_gaps=True
             )
-            self._draft = Draft(
-                resolve(parse_profiles(profiles), self._bench.shapes.example),
-                self._bench.shapes.example,
-            )
+            space = resolve(parse_profiles(profiles), self._bench.shapes.example)
+            self._draft = self._draft_of(space)
             self._changed(0)
             if not self.faults:
                 return
@@ -188,10 +188,8 @@ class ShapeEditor:
         """Render the built profiles with their shares of the real calls; nothing without calls."""
         if not self._seen:
             return Html("")
-        space, draft = (
-            self._bench.shapes.space,
-            Draft(self._bench.shapes.space, self._bench.shapes.example),
-        )
+        space = self._bench.shapes.space
+        draft = self._draft_of(space)
         axes = [
             a
             for a in draft.axes()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -139,9 +140,11 @@ def _runs(
         ratios = ((at.get(axis.name, axis.opt) + 1) / (axis.opt + 1) for axis in row.axes)
         return sum(n in asked for n in outside), len(outside), sum(abs(math.log(r)) for r in ratios)
 
-    ranked = sorted(rows, key=distance)
+    ranked, runs = sorted(rows, key=distance), defaultdict[int, float](float)
+    for row in usual:
+        runs[row.engine] += row.calls
     for row in {r.engine: r for r in reversed(ranked) if r.variant == ranked[0].variant}.values():
-        calls = max(sum(each.calls for each in usual if each.engine == row.engine), 1.0)
+        calls = max(runs[row.engine], 1.0)
         yield row, calls, {a.name: min(max(at.get(a.name, a.opt), a.min), a.max) for a in row.axes}
 
 
