@@ -13,7 +13,7 @@ from torch import nn, randn
 
 import nbtrt
 from nbtrt.compile_backend import backend
-from nbtrt.converted import result_of
+from nbtrt.converted import find_result, result_of
 
 
 @pytest.fixture(autouse=True)
@@ -153,6 +153,11 @@ def test_each_compilation_has_its_own_report(subject):
     for fast in made:
         fast(x)
     assert [nbtrt.analyze(fast).precision for fast in made] == precisions
+
+
+@pytest.mark.parametrize("function", [torch.add, printing, Net().forward])
+def test_a_function_that_dynamo_is_kept_out_of_has_no_result(function):
+    assert find_result(torch.compiler.disable(function)) is None
 
 
 def test_a_calls_arguments_are_not_kept():

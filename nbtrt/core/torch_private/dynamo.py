@@ -90,9 +90,14 @@ def compilation_of(compiled: Any) -> object:
         if "_orig_mod" in compiled._modules:
             return compiled.dynamo_ctx
         compiled = compiled._compiled_call_impl
-    wrapper = inspect.unwrap(compiled, stop=lambda each: each.__code__.co_name == _WRAPPER)
-    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
-    return cells["self"].cell_contents if "self" in cells else compiled
+    wrapper = inspect.unwrap(compiled, stop=_is_wrapper)
+    if not _is_wrapper(wrapper):  # `torch.compiler.disable` marks a function as `compile` does
+        return compiled
+    return wrapper.__closure__[wrapper.__code__.co_freevars.index("self")].cell_contents
+
+
+def _is_wrapper(function: Any) -> bool:
+    return hasattr(function, "__code__") and function.__code__.co_name == _WRAPPER
 
 
 def running_calls() -> Iterator[tuple[object, object]]:
