@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from nbtrt.sandbox.views import is_dense
 from nbtrt.sandbox.walk import Visit
 
 Pick = Callable[[Sequence[Any]], Sequence[Any]]
+_SHAPE = operator.attrgetter("shape")
 
 
 class _Level(NamedTuple):
@@ -33,8 +35,9 @@ class _Level(NamedTuple):
     containers: Pick
     trapped: Pick  # tensors
     addresses: list[int]  # of their storages
-    square: Pick  # those that a transposition would leave in the same shape
-    strides: list[tuple[int, ...]]  # of those
+    shapes: list[torch.Size]  # an assignment to `.data` may give another view of the same storage
+    movable: Pick  # those whose storage has other views of their shape
+    placings: list[Any]  # of those
     stamps: dict[int, Any]  # of other tensors, and of arrays, by their places
 
 
@@ -72,7 +75,7 @@ class Tripwire:
         """Note each level, and return the watched ids that none of them holds."""
         self._levels, self._atoms, level = [], [], self._roots(root)
         while level:
-            containers, trapped, square, stamps = [], [], [], {}
+            containers, trapped, movable, stamps = [], [], [], {}
             for place, value in enumerate(level):
                 if id(value) not in watched:
                     self._atoms += [value] * _is_atom(value)
@@ -82,16 +85,16 @@ class Tripwire:
                 is_tensor = isinstance(value, torch.Tensor)
                 if is_tensor and is_dense(value) and tensor_internals.is_trapped(value):
                     trapped.append(place)
-                    square += [place] * (len(set(value.shape)) < value.dim())
+                    movable += [place] * _has_other_views(value)
                 if (stamp := _stamp(value)) is not None:
                     stamps[place] = stamp
                 if not is_tensor or not is_dense(value) or vars(value):
                     containers.append(place)
-            addresses = tensor_internals.storage_addresses([level[place] for place in trapped])
-            strides = [level[place].stride() for place in square]
-            inner, tensors, squares = map(picker, (containers, trapped, square))
+            inner, tensors, views = map(picker, (containers, trapped, movable))
+            addresses = tensor_internals.storage_addresses(tensors(level))
+            shapes, placings = [*map(_SHAPE, tensors(level))], _placings(views(level))
             self._levels.append(
-                _Level(_ids(level), inner, tensors, addresses, squares, strides, stamps)
+                _Level(_ids(level), inner, tensors, addresses, shapes, views, placings, stamps)
             )
             level = gc.get_referents(*inner(level))
         return watched
@@ -101,12 +104,14 @@ class Tripwire:
         if self._resets != writes.resets():
             return False
         level = self._roots(root)
-        for ids, containers, trapped, addresses, square, strides, stamps in self._levels:
+        for ids, containers, trapped, addresses, shapes, movable, placings, stamps in self._levels:
             if _ids(level) != ids:
                 return False
-            if addresses and not tensor_internals.are_trapped_at(trapped(level), addresses):
-                return False
-            if strides and [*map(torch.Tensor.stride, square(level))] != strides:
+            if addresses and not (
+                tensor_internals.are_trapped_at(tensors := trapped(level), addresses)
+                and [*map(_SHAPE, tensors)] == shapes
+                and _placings(movable(level)) == placings
+            ):
                 return False
             for place, stamp in stamps.items():
                 if _stamp(level[place]) != stamp:
@@ -118,6 +123,14 @@ class Tripwire:
 def _ids(values: list[Any]) -> bytes:
     """Return the values' ids. An array of objects holds just those, and is made in one call."""
     return np.fromiter(values, object, len(values)).tobytes()
+
+
+def _has_other_views(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 1 or tensor.nbytes != tensor.untyped_storage().nbytes()
+
+
+def _placings(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [*map(torch.Tensor.stride, tensors), *map(torch.Tensor.storage_offset, tensors)]
 
 
 def _is_global(visit: Visit) -> bool:
@@ -146,5 +159,10 @@ def _stamp(value: Any) -> Any:
     if not is_dense(value):
         return tensor_internals.version_of(value)
     if writes.needs_a_stamp(value):
-        return tensor_internals.address_of(value), value.stride(), writes.stamp_of(value)
+        return (
+            tensor_internals.address_of(value),
+            value.shape,
+            value.stride(),
+            writes.stamp_of(value),
+        )
     return None

@@ -54,6 +54,24 @@ def test_an_accelerated_object_follows_any_write_into_the_shared_weights(name):
 
 
 @pytest.mark.no_gpu
+@pytest.mark.parametrize("from_numpy", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[32:], lambda x: x[:24], lambda x: x[::2], lambda x: x.view(8, 8)[:, :4]],
+    ids=["offset", "shape", "step", "strides"],
+)
+def test_another_view_of_a_weights_memory_is_seen(view, from_numpy):
+    model, flat = nn.Linear(8, 4, bias=False).eval(), randn(64)
+    if from_numpy and flat.is_cpu:
+        flat = torch.from_numpy(flat.numpy().copy())
+    model.weight.data = flat[:32].view(4, 8)
+    fast = accelerated(model)
+    assert_same(fast, model, X)
+    other = view(flat)
+    fast.weight.data = model.weight.data = other.t() if other.dim() > 1 else other.view(-1, 8)
+    assert_same(fast, model, X)
+
+
 def test_a_write_into_memory_that_cannot_be_trapped_is_seen():
     model, numbers = mlp(), np.ones((16, 8), "float32")
     model[0].weight.data = torch.from_numpy(numbers)
