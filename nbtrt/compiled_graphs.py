@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 import itertools
 import traceback
+import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
@@ -34,10 +36,12 @@ class ConvertedGraph:
     """One of Dynamo's graphs, with one set of weights and numbers."""
 
     module: nn.Module
+    aliases: dict[int, nn.Parameter]  # its views of the user's parameters, by their places
     fast: TRTModule | None = None  # None if it runs in torch
     result: Result | None = None  # of the last conversion, even if that gave no engine
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
     builds: int = 0
+    parameters: list[weakref.ref[nn.Parameter]] = field(default_factory=list)  # the user's
 
 
 @dataclass
@@ -51,7 +55,7 @@ class _Usage:
 
 
 # Dynamo keeps a graph for as long as its code lives, so the user's modules own the engines.
-_by_module = WeakKeyDictionary[nn.Module, list[ConvertedGraph]]()
+_by_owner = WeakKeyDictionary[object, set[ConvertedGraph]]()
 _by_compilation = WeakKeyDictionary[object, _Usage]()
 _views = WeakKeyDictionary[Any, "CompiledGraphs"]()
 
@@ -63,17 +67,20 @@ def running_modules() -> list[nn.Module]:
     return list(dict.fromkeys(frame.f_locals["self"] for frame in calls))
 
 
-def keep_with_callers(graph: ConvertedGraph) -> bool:
-    """Have the modules that are calling keep the graph. Return whether there are any."""
-    for module in (modules := running_modules()):
-        _by_module.setdefault(module, []).append(graph)
-    return bool(modules)
+def keep(
+    graph: ConvertedGraph, owners: Iterable[object], parameters: Iterable[nn.Parameter]
+) -> None:
+    """Keep a conversion for as long as any of its owners lives, and all of its parameters do."""
+    for owner in owners:
+        _by_owner.setdefault(owner, set()).add(graph)
+    kept = weakref.ref(graph)
+    graph.parameters = [weakref.ref(each, lambda _: forget(kept())) for each in parameters]
 
 
-def forget(graph: ConvertedGraph) -> None:
+def forget(graph: ConvertedGraph | None) -> None:
     """Drop a conversion that no call will use again."""
-    for graphs in _by_module.values():
-        graphs[:] = [each for each in graphs if each is not graph]
+    for graphs in list(_by_owner.values()):
+        graphs.discard(graph)
 
 
 def count_run(graph: ConvertedGraph) -> None:

@@ -198,6 +198,7 @@ def test_the_report_has_the_users_modules_and_lines():
     [
         lambda m: m.head.weight.mul_(2),
         lambda m: m.head.weight.data.mul_(2),
+        lambda m: setattr(m.head.weight, "data", randn(3, 8)),
         lambda m: m.body[1].running_mean.add_(1),
         lambda m: m.load_state_dict(Net().state_dict()),
         lambda m: setattr(m, "head", nn.Linear(8, 3).eval()),
@@ -280,6 +281,46 @@ def test_deleting_the_model_frees_its_weights():
     gc.collect()
     gc.collect()
     assert weight() is None
+
+
+def test_the_engines_of_a_replaced_parameter_are_freed():
+    fast, x, engines = compiled(model := Net()), randn(2, 4), weakref.WeakSet()
+    for _ in range(3):
+        model.head.weight = nn.Parameter(randn(3, 8))
+        assert_in_engines(fast, model, x)
+        engines.update(result_of(fast).compiled.engines)
+    gc.collect()
+    assert len(engines) == 1
+
+
+def test_parameters_that_take_turns_keep_their_engines(conversions):
+    fast, x = compiled(model := Net()), randn(2, 4)
+    for weight in [nn.Parameter(randn(3, 8)) for _ in range(2)] * 2:
+        model.head.weight = weight
+        assert_in_engines(fast, model, x)
+    assert len(conversions) == 2
+
+
+def test_a_parameter_may_move_along_one_storage():
+    fast, x = compiled(model := Net()), randn(2, 4)
+    for row in randn(3, 27):
+        nn.utils.vector_to_parameters(row, model.head.parameters())
+        assert_in_engines(fast, model, x)
+
+
+def test_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        model = Net()
+    assert_in_engines(compiled(model), model, randn(2, 4))
+
+
+def test_a_function_frees_the_engines_of_a_model_that_is_deleted():
+    fast, x, engines = compiled(lambda model, x: model(x)), randn(2, 4), weakref.WeakSet()
+    for _ in range(3):
+        torch.testing.assert_close(fast(model := Net(torch.tanh), x), model(x))
+        engines.update(result_of(fast).compiled.engines)
+    gc.collect()
+    assert len(engines) == 1
 
 
 @pytest.mark.parametrize(

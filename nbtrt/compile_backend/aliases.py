@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,12 +15,23 @@ from nbtrt.compile_backend.graph_module import Inputs
 from nbtrt.core.torch_private import dynamo
 from nbtrt.core.torch_private.tensor_internals import storage_id
 
+_Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # the shape, the strides and the offset
+_REMEMBERED = 4096
+
+
+class _Group(NamedTuple):
+    """Results that share memory."""
+
+    source: int | None  # the place of the input whose memory it is
+    start: int  # that input's offset in the trace
+    layouts: dict[int, _Layout]  # by the results' places
+
 
 class Aliases:
     """The strides of a graph's results, and which share memory with an input or one another."""
 
     def __init__(self, graph: fx.Graph, inputs: Inputs) -> None:
-        self._inputs = inputs
+        self._symbols = inputs.symbols
         self._given = [*map(dynamo.traced_value, inputs.nodes)]
         results: Any = graph.output_node().args[0]
         self._made: list[Any] = [x and dynamo.traced_value(x) for x in results]
@@ -28,42 +40,45 @@ class Aliases:
         for place in (place for place, x in enumerate(self._made) if _is_dense(x)):
             groups[storage_id(self._made[place])].append(place)
         self._groups = [(sources.get(key), places) for key, places in groups.items()]
+        self._groups_at = functools.lru_cache(_REMEMBERED)(self._laid_out)  # sympy is slow
 
     def restored(self, results: Sequence[Any], args: Sequence[Any]) -> tuple[Any, ...]:
         """Return the results, with their strides, and with those that are views made so again."""
-        results, symbols = list(results), {n: args[at] for n, at in self._inputs.symbols.items()}
+        results = list(results)
+        for source, start, layouts in self._groups_at(*(args[at] for at in self._symbols.values())):
+            if source is not None:
+                base, shift = args[source], args[source].storage_offset() - start
+            elif len(layouts) > 1 or any(results[p].stride() != x[1] for p, x in layouts.items()):
+                base, shift = _filled([results[place] for place in layouts], [*layouts.values()]), 0
+            else:
+                continue
+            for place, (shape, strides, offset) in layouts.items():
+                if results[place].dtype is base.dtype:
+                    results[place] = base.as_strided(shape, strides, offset + shift)
+        return tuple(results)
+
+    def _laid_out(self, *sizes: int) -> list[_Group]:
+        symbols, found = dict(zip(self._symbols, sizes, strict=True)), []
         for source, places in self._groups:
             with contextlib.suppress(KeyError):  # its layout depends on data
-                layouts = [_layout(self._made[place], symbols) for place in places]
-                if (
-                    source is None
-                    and len(places) == 1
-                    and [*results[places[0]].stride()] == layouts[0][1]
-                ):
-                    continue
-                if source is None:
-                    base, shift = _filled([results[place] for place in places], layouts), 0
-                else:
-                    base = args[source]
-                    shift = base.storage_offset() - _layout(self._given[source], symbols)[2]
-                for place, (shape, strides, offset) in zip(places, layouts, strict=True):
-                    if results[place].dtype is base.dtype:
-                        results[place] = base.as_strided(shape, strides, offset + shift)
-        return tuple(results)
+                start = 0 if source is None else _layout(self._given[source], symbols)[2]
+                layouts = {place: _layout(self._made[place], symbols) for place in places}
+                found.append(_Group(source, start, layouts))
+        return found
 
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
-def _layout(fake: torch.Tensor, symbols: dict[str, int]) -> tuple[list[int], list[int], int]:
+def _layout(fake: torch.Tensor, symbols: dict[str, int]) -> _Layout:
     shape, strides = (
-        [dynamo.value_at(x, symbols) for x in xs] for xs in (fake.shape, fake.stride())
+        tuple(dynamo.value_at(x, symbols) for x in xs) for xs in (fake.shape, fake.stride())
     )
     return shape, strides, dynamo.value_at(fake.storage_offset(), symbols)
 
 
-def _filled(values: list[torch.Tensor], layouts: list[Any]) -> torch.Tensor:
+def _filled(values: list[torch.Tensor], layouts: list[_Layout]) -> torch.Tensor:
     """Return new memory that holds each of the values in its layout."""
     ends = (
         offset + 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))

@@ -15,12 +15,12 @@ from torch import fx, nn
 from nbtrt.api import Calls, run_request
 from nbtrt.compile_backend import ranges
 from nbtrt.compile_backend.aliases import Aliases
-from nbtrt.compile_backend.graph_module import Inputs, module_of, number_in
+from nbtrt.compile_backend.graph_module import Inputs, module_of, number_in, variable_paths
 from nbtrt.compiled_graphs import (
     ConvertedGraph,
     count_run,
     forget,
-    keep_with_callers,
+    keep,
     running_modules,
 )
 from nbtrt.core.errors import InputError, NbtrtError, OptionError, ShapeError, first_line
@@ -31,6 +31,7 @@ from nbtrt.core.warning import warn
 from nbtrt.ir.selection import module_paths, mutable_weights
 from nbtrt.module import TRTModule, conversion_of, result_of_module
 from nbtrt.precision.recipe import recipe_for
+from nbtrt.sandbox.views import is_dense
 from nbtrt.shapes.spec import parse_profiles
 
 _BY_PATH = ("mutable", "torch_modules", "fp32_modules")
@@ -100,7 +101,6 @@ class _Graph:
         self._converted = weakref.WeakValueDictionary[
             tuple[tuple[int, ...], Hashable], ConvertedGraph
         ]()
-        self._held: list[ConvertedGraph] = []  # those that no module holds
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any) -> Any:
@@ -124,6 +124,9 @@ class _Graph:
         weights = tuple(id(args[place]) for place in inputs.weights)
         key = weights, tuple(number_in(args[place]) for place in inputs.numbers)
         known, sizes = self._converted.get(key), ranges.sizes_in(inputs, args)
+        for place, alias in known.aliases.items() if known else ():
+            if not alias.is_set_to(args[place]):  # its `.data` has been assigned
+                alias.data = args[place].data
         if known is None and (state := self._reassigned(weights)):  # as a recurrent state is
             self._take_as_data(state)
             return self._ready_for(args)
@@ -131,13 +134,13 @@ class _Graph:
             others = (x.builds for k, x in self._converted.items() if k[0] == weights)
             if sum(others) >= _MOST_BUILDS:
                 return self._in_torch(f"its sizes or numbers have needed {_MOST_BUILDS} builds")
-            caller = next(map(unwrapped, running_modules()[-1:]), None)
-            known = known or ConvertedGraph(module_of(self._graph, inputs, args, caller))
+            callers = running_modules()
+            known = known or self._unconverted(args, unwrapped(callers[-1]) if callers else None)
             if self._convert(known, args, sizes):
                 return self._ready_for(args)
             if key not in self._converted:
                 self._converted[key] = known
-                self._held += [] if keep_with_callers(known) else [known]
+                keep(known, callers or [self], (args[place] for place in known.aliases))
         count_run(known)
         if known.fast and result_of_module(known.fast).change():
             try:
@@ -145,6 +148,17 @@ class _Graph:
             except NbtrtError as error:  # such as NaN in a weight; a later change may mend that
                 return self._in_torch(str(error))
         return known.fast
+
+    def _unconverted(self, args: Sequence[Any], caller: nn.Module | None) -> ConvertedGraph:
+        """Return the graph as a module that shares this call's parameters, but lets them go."""
+        aliases = {
+            place: nn.Parameter(x.detach(), requires_grad=False)
+            for place in self._inputs.weights
+            if type(x := args[place]) is nn.Parameter and is_dense(x)
+        }
+        given = [aliases.get(place, x) for place, x in enumerate(args)]
+        starts = variable_paths(self._inputs, args, caller)
+        return ConvertedGraph(module_of(self._graph, self._inputs, given, starts), aliases)
 
     def _convert(self, known: ConvertedGraph, args: Sequence[Any], sizes: dict[str, int]) -> bool:
         """Build for this call, with the widest ranges that hold. Return whether to start again."""
@@ -188,7 +202,6 @@ class _Graph:
         for each in list(self._converted.values()):
             forget(each)
         self._converted.clear()
-        self._held.clear()
 
     def _in_torch(self, why: str) -> TRTModule | None:
         _warn_once(f"A compiled graph runs in torch: {why}", self._said)

@@ -9,7 +9,7 @@ import keyword
 import operator
 import re
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Inputs:
         self.nodes = list(graph.find_nodes(op="placeholder", sort=False))
         self.paths = [*map(dynamo.path_of, self.nodes)]
         self.weights, self.numbers, self.data = list[int](), list[int](), dict[str, int]()
+        self.axes: dict[str, tuple[int, int]] = {}  # a place and an axis with each dynamic size
         for place, node in enumerate(self.nodes):
             value = dynamo.traced_value(node)
             if not isinstance(value, torch.Tensor) or dynamo.is_float(node):
@@ -39,19 +40,16 @@ class Inputs:
                 self.weights.append(place)
             else:
                 self._add_data(place)
-        axes = {
-            dynamo.name_of(size): (name, axis)
-            for name, shape in reversed(self.shapes.items())
-            for axis, size in enumerate(shape)
-        }
         values = {place: dynamo.traced_value(self.nodes[place]) for place in self.numbers}
         named = {p: dynamo.name_of(x) for p, x in values.items() if isinstance(x, torch.SymInt)}
         self.symbols = {name: place for place, name in named.items() if name}
-        # The numbers that are a size of the data, each with its tensor and its axis.
-        self.sizes = {place: axes[name] for name, place in self.symbols.items() if name in axes}
+        # The numbers that are a size of the data, each with its tensor's place and its axis.
+        self.sizes = {at: self.axes[name] for name, at in self.symbols.items() if name in self.axes}
         self.numbers = [place for place in self.numbers if place not in self.sizes]
 
     def _add_data(self, place: int) -> None:
+        names = map(dynamo.name_of, dynamo.traced_value(self.nodes[place]).shape)
+        self.axes = {name: (place, axis) for axis, name in enumerate(names) if name} | self.axes
         name = "_".join(self.paths[place]).removeprefix("kwargs_")
         self.data = self.data | {_unused(name, self.data): place}
 
@@ -101,13 +99,12 @@ def _attribute(step: str) -> str:
 
 
 def module_of(
-    graph: fx.GraphModule, inputs: Inputs, args: Sequence[Any], caller: nn.Module | None
+    graph: fx.GraphModule, inputs: Inputs, args: Sequence[Any], starts: Mapping[str, list[str]]
 ) -> nn.Module:
     """Return a module that takes the graph's data. It has this call's weights and numbers.
 
-    Its paths start from `caller`, the outermost module that is running, as far as weights show.
+    `starts` are the `variable_paths`, with which its own paths begin.
     """
-    starts = _starts(inputs, args, caller)
 
     def whole(path: Sequence[str]) -> list[str]:
         return [*starts.get(path[0], ()), *path[1:]] if path else []
@@ -121,7 +118,7 @@ def module_of(
         values = {at: _Float(x) if isinstance(x, float) else x for at, x in numbers.items()}
         values |= {place: operator.attrgetter(path)(module) for place, path in paths.items()}
         values |= {place: data[name] for name, place in inputs.data.items()}
-        values |= {place: data[name].shape[axis] for place, (name, axis) in inputs.sizes.items()}
+        values |= {place: values[at].shape[axis] for place, (at, axis) in inputs.sizes.items()}
         return _InScopes(graph, module, scopes).run(*(values[place] for place in sorted(values)))
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -140,7 +137,9 @@ def module_of(
     return module.eval()
 
 
-def _starts(inputs: Inputs, args: Sequence[Any], caller: nn.Module | None) -> dict[str, list[str]]:
+def variable_paths(
+    inputs: Inputs, args: Sequence[Any], caller: nn.Module | None
+) -> dict[str, list[str]]:
     """Return the path in `caller` of each variable through which the code reached a weight."""
     held = (*caller.named_parameters(), *caller.named_buffers()) if caller is not None else ()
     names, found = {id(x): name.split(".") for name, x in held}, {}

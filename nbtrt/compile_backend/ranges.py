@@ -16,12 +16,7 @@ _ROOM, _BATCH_ROOM, _LEAST_BATCH, _LEAST_TOKENS = 2, 4, 32, 128
 
 def sizes_in(inputs: Inputs, args: Sequence[Any]) -> dict[str, int]:
     """Return the value of each dynamic size in a call."""
-    return {
-        name: real
-        for tensor, shape in inputs.shapes.items()
-        for size, real in zip(shape, args[inputs.data[tensor]].shape, strict=True)
-        if (name := dynamo.name_of(size))
-    }
+    return {name: args[place].shape[axis] for name, (place, axis) in inputs.axes.items()}
 
 
 def fits(sizes: Mapping[str, int], spans: Spans) -> bool:
