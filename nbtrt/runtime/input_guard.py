@@ -344,7 +344,7 @@ class InputGuard:
         point = self.space.point_of(shapes)
         if point is None:
             sizes = {name: tuple(shape) for name, shape in shapes.items()}
-            raise SizeError(*explain_mismatch(self.space, sizes))
+            raise SizeError(*explain_mismatch(self.space, sizes, self.numbers))
         if len(self._accepted) >= _REMEMBERED:
             self._accepted.clear()
         accepted = self._accepted[key] = self.space.profile_for(point), point, *place

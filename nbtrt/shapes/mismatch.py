@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from nbtrt.core.formatting import format_shapes
@@ -13,10 +13,19 @@ from nbtrt.shapes.space import Place, Shapes, ShapeSpace
 from nbtrt.shapes.spec import AxisSpec, format_spec
 
 
-def explain_mismatch(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
-    """Return two messages: why the space does not take these shapes, and what to do about it."""
-    found = _wrong_rank(space, shapes) or _unequal(space, shapes) or _wrong_sum(space, shapes)
-    return found or _out_of_range(space, shapes)
+def explain_mismatch(
+    space: ShapeSpace, shapes: Shapes, ints: Collection[str] = ()
+) -> tuple[str, str]:
+    """Return two messages: why the space does not take these shapes, and what to do about it.
+
+    `ints` are the inputs that the caller passes as Python ints, which their first axis carries.
+    """
+    return (
+        _wrong_rank(space, shapes)
+        or _unequal(space, shapes, ints)
+        or _wrong_sum(space, shapes, ints)
+        or _out_of_range(space, shapes, ints)
+    )
 
 
 def shape_flags(profiles: Sequence[Mapping[str, str]]) -> str:
@@ -25,6 +34,12 @@ def shape_flags(profiles: Sequence[Mapping[str, str]]) -> str:
         " ".join(f"--shape {shlex.quote(owner)} {spec}" for owner, spec in profile.items())
         for profile in profiles
     )
+
+
+def _size_text(
+    shapes: Shapes, name: str, axis: int, ints: Collection[str], word: str = "Axis"
+) -> str:
+    return f"{'' if name in ints else f'{word} {axis} of '}{name} is {shapes[name][axis]}"
 
 
 def _wrong_rank(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
@@ -40,33 +55,34 @@ def _wrong_rank(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
     return None
 
 
-def _unequal(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
+def _unequal(space: ShapeSpace, shapes: Shapes, ints: Collection[str]) -> tuple[str, str] | None:
     for symbol in space.profiles[0]:
         (name, axis), *others = space.places(symbol)
         for other, its_axis in others:
             if shapes[other][its_axis] != shapes[name][axis]:
                 return (
-                    f"Axis {axis} of {name} is {shapes[name][axis]} and axis {its_axis} of {other} "
-                    f"is {shapes[other][its_axis]}, but both are named {symbol} and must be equal.",
+                    f"{_size_text(shapes, name, axis, ints)} and "
+                    f"{_size_text(shapes, other, its_axis, ints, 'axis')}, but both are named "
+                    f"{symbol} and must be equal.",
                     "If the model lets them differ, convert again with two names in --shape.",
                 )
     return None
 
 
-def _wrong_sum(space: ShapeSpace, shapes: Shapes) -> tuple[str, str] | None:
+def _wrong_sum(space: ShapeSpace, shapes: Shapes, ints: Collection[str]) -> tuple[str, str] | None:
     point = {name: shapes[o][i] for name in space.profiles[0] for o, i in space.places(name)}
     for name, axes in space.axes.items():
         for index, axis in enumerate(axes):
             if isinstance(axis, Size) and evaluate(axis, point) != shapes[name][index]:
                 return (
-                    f"Axis {index} of {name} is {shapes[name][index]}, but must be {axis}, "
+                    f"{_size_text(shapes, name, index, ints)}, but must be {axis}, "
                     f"which is {evaluate(axis, point)} here.",
                     "If the model lets it differ, convert again with a range for it in --shape.",
                 )
     return None
 
 
-def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
+def _out_of_range(space: ShapeSpace, shapes: Shapes, ints: Collection[str]) -> tuple[str, str]:
     def span(number: int, place: Place) -> Range:
         axis = space.axes[place[0]][place[1]]
         if isinstance(axis, Size):
@@ -99,9 +115,9 @@ def _out_of_range(space: ShapeSpace, shapes: Shapes) -> tuple[str, str]:
     in_python = widened if len(widened) > 1 else widened[0]
     own = span(nearest, (name, axis))
     several = " No one profile takes all of this call's sizes." if len(numbers) > 1 else ""
+    shape = "" if name in ints else f" (shape {shapes[name]})"
     return (
-        f"Axis {axis} of {name} is {shapes[name][axis]} (shape {shapes[name]}), but its spec "
-        f"allows {allowed}.{several}",
+        f"{_size_text(shapes, name, axis, ints)}{shape}, but its spec allows {allowed}.{several}",
         f"Pad the input to such a size. Its whole spec is {space.as_text()[nearest][name]}."
         if (shapes[name][axis] - own.min) % own.step
         else f"To allow it, convert with {shape_flags(widened)} (in Python, shapes={in_python}).",

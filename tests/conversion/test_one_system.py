@@ -64,6 +64,14 @@ def test_a_number_that_varies_is_an_input(make):
     assert_same(fast, model, randn(2, 16))
 
 
+def test_a_miss_names_an_int_as_the_caller_passed_it():
+    fast = nbtrt.accelerate(
+        Scaled(4, 4).eval(), lambda m: [m(randn(2, 4), n) for n in range(3, 13)]
+    )
+    with pytest.warns(UserWarning, match=r"call\. scale is 900, but its spec allows"):
+        fast(randn(2, 4), 900)
+
+
 @both_ways
 def test_misses_are_counted_and_a_rebuild_takes_them(make):
     model = Around(lambda s, x: s.first(x.repeat(1 + 4 * (x[0, 0].item() == 7), 1)))

@@ -43,6 +43,7 @@ def test_two_ticked_builds_are_compared(panel, shell):
         assert "What changed" not in panel.builds.widget.value
         panel.builds.widget.receive({"action": "compare", "value": number, "on": True})
     assert "fp16 → fp32" in panel.builds.widget.value
+    assert "trade-off" not in panel.builds.widget.value  # unverified builds have no error to plot
     shell.run("found = %trtkernels half model_trt")
     assert shell.names["found"].names == ("half", "model_trt")
 
