@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from IPython.display import display
 
 from nbtrt import api
+from nbtrt.compiled_graphs import refuse_compiled
 from nbtrt.converted import compare, face_of, find_result, result_of
 from nbtrt.core.cache import clear_cache
 from nbtrt.core.errors import OptionError, TuningError, did_you_mean
@@ -85,7 +86,8 @@ class Actions:
         """Show the coverage of a converted module, or convert a call for its report alone."""
         __tracebackhide__ = True
         rest = self._arguments.rest
-        if cell is None and len(rest) == 1 and find_result(self._names.get(rest[0].text)):
+        named = self._names.get(rest[0].text) if cell is None and len(rest) == 1 else None
+        if find_result(named):
             if self._options:
                 raise OptionError(
                     f"{rest[0].text} is converted already, so flags have no effect on it."
@@ -94,6 +96,7 @@ class Actions:
             report = api.analyze(module)
             panel: Panel = Dashboard(self._workbench(name, module))
         else:
+            refuse_compiled(named)
             example, result = self._convert(cell, report_only=True)
             report = result.report
             name, panel = example.name, CoverageExplorer(report)
@@ -277,6 +280,7 @@ class Actions:
         name, names = word.text.removeprefix("$"), self._names
         value = Word(name, f"${name}").value(names) if name.partition(".")[0] in names else None
         if find_result(value) is None:
+            refuse_compiled(value)
             known = [
                 key for key, held in names.items() if isinstance(held, TRTModule) and key[0] != "_"
             ]

@@ -90,6 +90,7 @@ def replace_engines(accelerated: Any, old: Result, new: Result) -> None:
         with interrupts.put_off():
             share(weights, accelerated, old.compiled.state_buffers)
             _install(new, accelerated, subject.lender, host.gate)
+            new.compiled.misses.take_calls_of(host.misses)
             host.is_retired = True
 
 

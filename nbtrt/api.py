@@ -15,6 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from nbtrt.backend.cuda_errors import entry_point
+from nbtrt.compiled_graphs import refuse_compiled
 from nbtrt.conversion.examples import private_call, same_form
 from nbtrt.conversion.job import Job
 from nbtrt.conversion.module_source import ModuleSource
@@ -30,7 +31,6 @@ from nbtrt.core.notices import of_kind
 from nbtrt.core.progress import Progress, shown
 from nbtrt.core.report import Report
 from nbtrt.core.settings import Options, Settings
-from nbtrt.core.torch_private import dynamo
 from nbtrt.core.torch_private.module_internals import unwrapped
 from nbtrt.core.warning import warn
 from nbtrt.frontends.model_files import kind_of_file
@@ -138,11 +138,8 @@ def analyze(
     """
     if args is None and kwargs is None and not options and (result := find_result(module)):
         return result.report
-    if args is None and kwargs is None and dynamo.is_compiled(module):
-        raise OptionError(
-            'No graph of this has been converted. Compile it with backend="nbtrt", and call it '
-            "under torch.no_grad(); for a method such as generate, compile with model.compile(...)."
-        )
+    if args is None and kwargs is None:
+        refuse_compiled(module)
     return run_request(
         Calls(module, [(args, kwargs)]), Options().changed(**options), report_only=True
     ).report

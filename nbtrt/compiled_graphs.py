@@ -8,7 +8,7 @@ import traceback
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
@@ -20,7 +20,7 @@ from nbtrt.core.report import Report
 from nbtrt.core.report_rows import merged
 from nbtrt.core.torch_private import dynamo
 from nbtrt.core.torch_private.module_internals import unwrapped
-from nbtrt.module import TRTModule, result_of_module
+from nbtrt.module import TRTModule
 from nbtrt.result import Result
 from nbtrt.runtime.compiled import Compiled
 from nbtrt.runtime.dispatch import Site
@@ -31,15 +31,36 @@ ONLY_ANALYSED = (
 )
 
 
+class Cause(NamedTuple):
+    """Why a graph runs in torch."""
+
+    reason: str
+    cure: str = ""
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (f"{self.reason}.", self.detail, self.cure)))
+
+
+@dataclass(eq=False)
+class GraphInTorch:
+    """One of Dynamo's graphs, where it runs with no conversion."""
+
+    cause: Cause
+    report: Report
+
+
 @dataclass(eq=False)
 class ConvertedGraph:
     """One of Dynamo's graphs, with one set of weights and numbers."""
 
     module: nn.Module
     aliases: dict[int, nn.Parameter]  # its views of the user's parameters, by their places
-    fast: TRTModule | None = None  # None if it runs in torch
+    fast: TRTModule | None = None  # None if it has no engine
     result: Result | None = None  # of the last conversion, even if that gave no engine
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
+    batch: frozenset[str] | None = None  # the sizes that its engines take as one axis
+    failure: Cause | None = None  # of a build, after which it tries no other
     builds: int = 0
     parameters: list[weakref.ref[nn.Parameter]] = field(default_factory=list)  # the user's
 
@@ -51,8 +72,12 @@ class _Usage:
     every: WeakSet[ConvertedGraph] = field(default_factory=WeakSet)
     last_call: object = None
     # How often the last call ran each, in running order.
-    runs: WeakKeyDictionary[ConvertedGraph, int] = field(default_factory=WeakKeyDictionary)
+    runs: WeakKeyDictionary[ConvertedGraph | GraphInTorch, int] = field(
+        default_factory=WeakKeyDictionary
+    )
 
+
+_Runs = dict[Result | GraphInTorch, int]
 
 # Dynamo keeps a graph for as long as its code lives, so the user's modules own the engines.
 _by_owner = WeakKeyDictionary[object, set[ConvertedGraph]]()
@@ -83,7 +108,7 @@ def forget(graph: ConvertedGraph | None) -> None:
         graphs.discard(graph)
 
 
-def count_run(graph: ConvertedGraph) -> None:
+def count_run(graph: ConvertedGraph | GraphInTorch) -> None:
     """Note that the present call of a compiled module or function runs this graph."""
     for compilation, call in dynamo.running_calls():
         usage = _by_compilation.get(compilation) or _by_compilation.setdefault(
@@ -92,41 +117,58 @@ def count_run(graph: ConvertedGraph) -> None:
         if call is not usage.last_call:
             usage.last_call, usage.runs = call, WeakKeyDictionary()
         usage.runs[graph] = usage.runs.get(graph, 0) + 1
-        usage.every.add(graph)
+        if isinstance(graph, ConvertedGraph):
+            usage.every.add(graph)
+
+
+def _usage_of(value: Any) -> _Usage:
+    found = dynamo.is_compiled(value) and _by_compilation.get(dynamo.compilation_of(value))
+    return found or _Usage()
 
 
 def result_of_compiled(value: Any) -> Result | None:
-    """Return the engines that the last call of a compiled module or function ran, if any."""
-    if not (
-        dynamo.is_compiled(value) and (usage := _by_compilation.get(dynamo.compilation_of(value)))
-    ):
-        return None
-    runs = {
-        result_of_module(graph.fast) if graph.fast else graph.result: count
+    """Return what the last call of a compiled module or function ran, if any was converted."""
+    usage = _usage_of(value)
+    runs: _Runs = {
+        each: count
         for graph, count in list(usage.runs.items())
-        if graph.result
+        if (each := graph.result if isinstance(graph, ConvertedGraph) else graph)
     }
-    if not runs:
+    if not any(isinstance(each, Result) for each in runs):
         return None
     if value not in _views or _views[value].runs != runs:
         name = type(unwrapped(value)).__name__ if isinstance(value, nn.Module) else value.__name__
-        _views[value] = CompiledGraphs.of_graphs(name, runs, len(usage.every) - len(usage.runs))
+        others = sum(graph not in usage.runs for graph in usage.every)
+        _views[value] = CompiledGraphs.of_graphs(name, runs, others)
     return _views[value]
+
+
+def refuse_compiled(value: Any) -> None:
+    """Raise if a value that has no result is a compiled module or function, and say why."""
+    if not dynamo.is_compiled(value):
+        return
+    for graph in list(_usage_of(value).runs):
+        if isinstance(graph, GraphInTorch):
+            raise OptionError(f"The last call ran wholly in torch, as {graph.cause}")
+    raise OptionError(
+        'No graph of this has been converted. Compile it with backend="nbtrt", and call it; for a '
+        "method such as generate, compile with model.compile(...). If Dynamo makes no graph, as "
+        "for nn.LSTM, use nbtrt.convert."
+    )
 
 
 class CompiledGraphs(Result):
     """The results of several graphs, for reports. They cannot be called without Dynamo."""
 
-    runs: dict[Result, int]
+    runs: _Runs
 
     @classmethod
-    def of_graphs(cls, name: str, runs: dict[Result, int], others: int) -> CompiledGraphs:
-        """Join the results that a call has run so many times. `others` graphs did not run."""
-        named = {f"graph {number}": each.compiled for number, each in enumerate(runs, 1)}
-        sites = {
-            Site(key): next(iter(each.sites.values())) for key, each in named.items() if each.sites
-        }
-        first, report = next(iter(runs)).compiled, _joined(name, named, [*runs.values()])
+    def of_graphs(cls, name: str, runs: _Runs, others: int) -> CompiledGraphs:
+        """Join the graphs that a call has run so many times. `others` graphs did not run."""
+        named = {f"graph {number}": each for number, each in enumerate(runs, 1)}
+        built = {key: each.compiled for key, each in named.items() if isinstance(each, Result)}
+        sites = {Site(key): next(iter(x.sites.values())) for key, x in built.items() if x.sites}
+        first, report = next(iter(built.values())), _joined(name, runs)
         if others:
             notice = (
                 f"This is the last call. It leaves out {plural(others, 'graph')} of other calls."
@@ -144,9 +186,11 @@ class CompiledGraphs(Result):
     own_job = refitted = save = export = _refuse
 
 
-def _joined(name: str, named: dict[str, Compiled], counts: list[int]) -> Report:
-    reports = {key: each.report for key, each in named.items()}
-    every, checked = reports.values(), [each.accuracy for each in reports.values()]
+def _joined(name: str, runs: _Runs) -> Report:
+    every = [each.compiled.report if isinstance(each, Result) else each.report for each in runs]
+    reports, counts = {f"graph {n}": each for n, each in enumerate(every, 1)}, runs.values()
+    converted = [each.compiled.report for each in runs if isinstance(each, Result)]
+    checked = [each.accuracy for each in converted]
     accuracy = replace(
         checked[0],
         passed=all(each.passed for each in checked) or None,
@@ -158,9 +202,9 @@ def _joined(name: str, named: dict[str, Compiled], counts: list[int]) -> Report:
         checks=tuple(check for each in checked for check in each.checks),
         notes=tuple(dict.fromkeys(note for each in checked for note in each.notes)),
     )
-    before = [0, *itertools.accumulate(len(each.engines) for each in named.values())]
+    before = [0, *itertools.accumulate(each.engine_count for each in every)]
     return replace(
-        next(iter(every)),
+        converted[0],
         model=name,
         ops=merged(
             replace(row, count=n * row.count, flops=n * row.flops)

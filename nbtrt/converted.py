@@ -15,7 +15,7 @@ from nbtrt.accelerated import (
     result_in,
     without_engines,
 )
-from nbtrt.compiled_graphs import result_of_compiled
+from nbtrt.compiled_graphs import refuse_compiled, result_of_compiled
 from nbtrt.core.errors import OptionError
 from nbtrt.core.performance.comparison import Comparison
 from nbtrt.core.performance.gpus import Gpu, gpu_for, gpu_named
@@ -44,6 +44,7 @@ def find_result(value: Any) -> Result | None:
 def result_of(value: Any) -> Result:
     """Return the result behind a converted module or an accelerated object; else raise."""
     if (result := find_result(value)) is None:
+        refuse_compiled(value)
         raise OptionError(
             "Expected what nbtrt.convert, accelerate or load returns; got "
             f"{type(value).__name__}. Convert it first."

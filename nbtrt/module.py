@@ -262,6 +262,7 @@ def refit_module(
     place = conversion_of(module).device
     if place.type == "cuda" and place != result.compiled.device:  # it has been moved there
         result.compiled = moved_to(cast(CompiledModel, result.compiled), place)
+    result.compiled.misses.take_calls_of(conversion_of(module).misses)
     module._adopt(result)
 
 

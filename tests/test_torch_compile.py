@@ -14,6 +14,7 @@ from torch import nn, randn
 import nbtrt
 from nbtrt.compile_backend import backend
 from nbtrt.converted import find_result, result_of
+from nbtrt.core.errors import BuildError
 
 
 @pytest.fixture(autouse=True)
@@ -230,6 +231,96 @@ def test_what_needs_a_gradient_runs_in_torch_with_one_warning(conversions):
     assert_in_engines(fast, model, randn(2, 4))
 
 
+def in_place_between_breaks(h):
+    print(end="")
+    h.relu_()
+    print(end="")
+    return h
+
+
+def test_a_graph_that_only_writes_into_an_input_keeps_the_gradient():
+    def fill(out, x):
+        out[:] = model(x)
+
+    model, x, out = Net(in_place_between_breaks), randn(3, 4), torch.zeros(3, 3)
+    model.body[2] = nn.Identity()
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs a gradient"):
+        compiled(fill)(out, x)
+        ours, theirs = (
+            torch.autograd.grad(y.sum(), [*model.parameters()]) for y in (out, model(x))
+        )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_report_lists_the_graphs_that_ran_in_torch():
+    layer = nn.Linear(4, 4)
+    fast, x = compiled(lambda x: layer(printing(x @ x))), randn(4, 4)
+    fast(x)
+    assert nbtrt.analyze(fast).coverage == 1
+    with torch.enable_grad(), pytest.warns(UserWarning, match="needs a gradient"):
+        fast(x)
+        report = nbtrt.analyze(fast)
+        (row,) = (row for row in report.ops if not row.in_engine)
+        assert (row.op, report.coverage) == ("linear", 0.5) and "x @ x" in row.code
+        assert [segment.runs_in for segment in report.segments] == ["tensorrt", "torch"]
+        assert "an unknown share" in repr(report) and "no_grad" in report.next_step
+        fast(x.requires_grad_())
+    with pytest.raises(nbtrt.NbtrtError, match="wholly in torch, as its graph needs a gradient"):
+        nbtrt.analyze(fast)
+
+
+def test_a_wider_build_that_fails_keeps_the_narrower_engines(monkeypatch):
+    def fail(*_):
+        tries.append(1)
+        raise BuildError("It is too large.")
+
+    fast, tries = compiled(model := Net(), True), []
+    fast(randn(2, 4))
+    monkeypatch.setattr(backend, "run_request", fail)
+    with pytest.warns(UserWarning, match="cannot be converted. It is too large"):
+        for x in (randn(100, 4), randn(200, 4)):
+            torch.testing.assert_close(fast(x), model(x))
+    assert_in_engines(fast, model, randn(3, 4))
+    assert len(tries) == 1
+
+
+def test_first_axes_are_one_batch_until_they_differ(conversions):
+    def f(queries, keys):
+        return queries @ keys.T
+
+    fast = compiled(f)
+    for rows in ((2, 2), (3, 3), (9, 9), (5, 7), (8, 4), (6, 6)):
+        assert_in_engines(fast, f, *(randn(n, 16) for n in rows))
+    names = [
+        [spec.startswith("batch") for spec in x.report.shapes[0].values()] for x in conversions
+    ]
+    assert names == [[False, False], [True, True], [True, False]]
+
+
+@pytest.mark.slow
+def test_an_encoder_with_a_mask_takes_one_build_for_varying_sizes(conversions):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    model = BertModel(BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)).eval()
+    fast = compiled(model)
+    for shape in ((2, 9), (3, 12), (2, 10), (3, 25), (16, 40)):
+        ids, mask = torch.randint(50, shape), torch.ones(shape, dtype=torch.long)
+        mask[0, 5:] = 0
+        ours, theirs = (each(input_ids=ids, attention_mask=mask)[0] for each in (fast, model))
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert len(conversions) == 2 and runs(fast) >= 4
+
+
+def test_zeros_of_either_sign_are_other_numbers():
+    def f(x, k):
+        return 1 / (x.abs() * k)
+
+    fast, x = compiled(f, True), randn(3)
+    for k in (2.0, 0.0, -0.0):
+        torch.testing.assert_close(fast(x, k), f(x, k))
+
+
 def test_buffers_and_arguments_that_a_graph_writes_are_the_users_own():
     class Counting(Net):
         def forward(self, x):
@@ -406,3 +497,13 @@ def test_state_that_is_assigned_anew_in_each_call_is_an_input(conversions):
 def test_analyze_says_when_nothing_has_been_converted():
     with pytest.raises(nbtrt.NbtrtError, match="No graph"):
         nbtrt.analyze(compiled(Net()))
+
+
+@pytest.mark.filterwarnings("ignore:.*needs a gradient")
+@pytest.mark.parametrize("magic", ["%trtcoverage", "%trtshapes"])
+def test_a_magic_says_why_the_last_call_has_no_engine(shell, magic):
+    shell.names["fast"] = fast = compiled(Net())
+    with torch.enable_grad():
+        fast(randn(2, 4))
+    with pytest.raises(nbtrt.NbtrtError, match="wholly in torch"):
+        shell.run(f"{magic} fast")

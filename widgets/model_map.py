@@ -50,10 +50,11 @@ def model_map(report: Report, is_live: bool = False) -> Html:
     legend = (
         span(span(css=f"swatch in-{place}"), f"{_words(place)} {percent(flops / whole)}")
         for place, flops in root.flops.most_common()
-        if flops or place in OUTSIDE
+        if flops or (place in OUTSIDE and report.are_flops_known)
     )
     boxes = div(_children(root, whole, _LEVELS_SHOWN, is_live), css="map")
-    return join(markup.heading("Modules, by FLOPs"), boxes, div(legend, css="legend dim"))
+    title = "Modules, by FLOPs" + " that can be counted" * (not report.are_flops_known)
+    return join(markup.heading(title), boxes, div(legend, css="legend dim"))
 
 
 def _words(place: str) -> str:

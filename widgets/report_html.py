@@ -133,13 +133,11 @@ def overview(report: Report) -> Html:
             if counts[s]
         )
 
+    by_flops = _bar(flops), legend({s: percent(n / (work or 1)) for s, n in flops.items()})
+    unknown = span("unknown, as the work of an op in torch cannot be counted", css="dim"), span()
     bars = div(
         (span("By ops"), _bar(counts), legend({s: f"{n:,.0f}" for s, n in counts.items()})),
-        (
-            span("By FLOPs"),
-            _bar(flops),
-            legend({s: percent(n / (work or 1)) for s, n in flops.items()}),
-        ),
+        (span("By FLOPs"), *(by_flops if report.are_flops_known else unknown)),
         css="bars",
     )
     bars = join(markup.note(report.next_step, "next"), bars)
@@ -218,13 +216,13 @@ def op_table(rows: Iterable[OpRow], report: Report, ticked: Ticked = None) -> Ht
     groups = by_op(rows)
     lines = []
     for index, sites in enumerate(groups):
-        first = sites[0]
+        first, share = sites[0], percent(sum(site.flops for site in sites) / work)
         summary = tag(
             "summary",
             code(first.op),
             span(f"{sum(site.count for site in sites):,}", css="number"),
             markup.status_badge(first.status),
-            span(percent(sum(site.flops for site in sites) / work), css="number dim"),
+            span(share if all(site.are_flops_known for site in sites) else "?", css="number dim"),
             span(first.reason),
             _tick("torch_ops", first.op, first.in_engine, ticked),
             css="row",

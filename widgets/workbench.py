@@ -6,7 +6,7 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from nbtrt.compiled_graphs import CompiledGraphs
+from nbtrt.compiled_graphs import CompiledGraphs, refuse_compiled
 from nbtrt.conversion.onnx_source import OnnxSource
 from nbtrt.converted import face_of, find_result, refit_in_place, result_as_it_is, result_of
 from nbtrt.core.errors import OptionError
@@ -83,6 +83,7 @@ class Workbench:
         converted = self._converted()
         converted = self._namespace.get(self.name) if converted is None else converted
         if find_result(converted) is None:
+            refuse_compiled(converted)
             raise OptionError(f"{self.name} has been deleted. Run its cell again.")
         return converted
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,16 +16,18 @@ from nbtrt.api import Calls, run_request
 from nbtrt.compile_backend import ranges
 from nbtrt.compile_backend.aliases import Aliases
 from nbtrt.compile_backend.graph_module import Inputs, module_of, number_in, variable_paths
+from nbtrt.compile_backend.in_torch import NEEDS_GRADIENT, described, lasting_cause
 from nbtrt.compiled_graphs import (
+    Cause,
     ConvertedGraph,
+    GraphInTorch,
     count_run,
     forget,
     keep,
     running_modules,
 )
-from nbtrt.core.errors import InputError, NbtrtError, OptionError, ShapeError, first_line
+from nbtrt.core.errors import InputError, NbtrtError, OptionError, ShapeError
 from nbtrt.core.settings import Options, Settings
-from nbtrt.core.torch_private import dynamo
 from nbtrt.core.torch_private.module_internals import unwrapped
 from nbtrt.core.warning import warn
 from nbtrt.ir.selection import module_paths, mutable_weights
@@ -34,12 +36,14 @@ from nbtrt.precision.recipe import recipe_for
 from nbtrt.sandbox.views import is_dense
 from nbtrt.shapes.spec import parse_profiles
 
+_Key = tuple[tuple[int, ...], tuple[str, ...]]  # the ids of a call's weights, and its numbers
 _BY_PATH = ("mutable", "torch_modules", "fp32_modules")
 _MOST_BUILDS = 8  # of one graph with one set of weights, for other sizes and numbers
-_NEEDS_GRADIENT = (
-    "nbtrt runs in torch whatever needs a gradient. For inference, call the model under "
-    "torch.no_grad()."
+_TOO_MANY_BUILDS = Cause(
+    f"its graph has needed {_MOST_BUILDS} builds for other sizes or numbers",
+    'Pass a number that varies as a tensor, or give ranges in options={"shapes": ...}.',
 )
+_KEEPS_STATE = Cause("its graph writes into a parameter, or does not convert as a whole")
 _said: set[str] = set()
 
 
@@ -62,12 +66,11 @@ def compile_graph(
             "nbtrt.convert or nbtrt.accelerate."
         )
     if not all(isinstance(x, str) for name in _BY_PATH for x in getattr(checked.settings, name)):
-        raise OptionError('Under torch.compile, name modules by their paths, as in "layer4.*".')
-    made = (dynamo.traced_value(node) for node in graph.graph.output_node().all_input_nodes)
-    if any(x.grad_fn is not None for x in made if isinstance(x, torch.Tensor)):
-        _warn_once(_NEEDS_GRADIENT, _said)
-        return graph.forward
-    return graph.forward if dynamo.leaves_grad_mode_changed(graph.graph) else _Graph(graph, checked)
+        raise OptionError(
+            'Under torch.compile, name modules and weights by their paths, as in "layer4.*", or '
+            '"*" for all.'
+        )
+    return _Graph(graph, checked)
 
 
 def _for_this_graph(settings: Settings, module: nn.Module) -> Settings:
@@ -85,9 +88,9 @@ def _for_this_graph(settings: Settings, module: nn.Module) -> Settings:
     return replace(settings, **changes)
 
 
-def _warn_once(message: str, said: set[str]) -> None:
-    if message not in said:
-        said.add(message)
+def _warn_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
         warn(message)
 
 
@@ -97,57 +100,76 @@ class _Graph:
     def __init__(self, graph: fx.GraphModule, options: Options) -> None:
         self._graph, self._options, self._inputs = graph, options, Inputs(graph.graph)
         self._wanted = next(iter(parse_profiles(options.shapes)), {})
-        self._aliases, self._said = Aliases(graph.graph, self._inputs), set[str]()
-        self._converted = weakref.WeakValueDictionary[
-            tuple[tuple[int, ...], Hashable], ConvertedGraph
-        ]()
+        self._aliases = Aliases(graph.graph, self._inputs)
+        self._converted = weakref.WeakValueDictionary[_Key, ConvertedGraph]()
+        self._in_torch: dict[Cause, GraphInTorch] = {}
         self._lock = threading.RLock()
+        self._lasting = lasting_cause(graph.graph, self._inputs)
 
     def __call__(self, *args: Any) -> Any:
         with self._lock:
-            fast, inputs = self._ready_for(args), self._inputs
-        if fast is None:
+            found, inputs = self._lasting or self._ready_for(args), self._inputs
+        if isinstance(found, Cause):
+            return self._run_in_torch(found, args)
+        if found.fast is None:  # its report says why it has no engine
+            count_run(found)
             return self._graph(*args)
         try:
             with torch.no_grad():
-                results = fast(*(args[place] for place in inputs.data.values()))
+                results = found.fast(*(args[place] for place in inputs.data.values()))
         except InputError as miss:
-            _warn_once(f"A call of a compiled graph runs in torch: {first_line(miss)}", self._said)
-            return self._graph(*args)
+            return self._run_in_torch(_cause("the engines do not take the call", miss), args)
+        count_run(found)
         return self._aliases.restored(results, args)
 
-    def _ready_for(self, args: Sequence[Any]) -> TRTModule | None:
-        """Return engines for this call's weights, numbers and sizes; None to run it in torch."""
+    def _run_in_torch(self, cause: Cause, args: Sequence[Any]) -> Any:
+        """Run the graph itself, with a warning for each reason that the user can remove."""
+        key = cause._replace(detail="")
+        if key not in self._in_torch:
+            self._in_torch[key] = described(self._graph.graph, cause)
+            if cause is NEEDS_GRADIENT:
+                _warn_once(f"nbtrt runs in torch whatever needs a gradient. {cause.cure}")
+            elif cause is not self._lasting:
+                warn(f"Some compiled code runs in torch, as {cause}")
+        count_run(self._in_torch[key])
+        return self._graph(*args)
+
+    def _ready_for(self, args: Sequence[Any]) -> ConvertedGraph | Cause:
+        """Return a conversion for this call's weights, numbers and sizes, or why there is none."""
         inputs = self._inputs
-        if not inputs.data:
-            return None
         weights = tuple(id(args[place]) for place in inputs.weights)
-        key = weights, tuple(number_in(args[place]) for place in inputs.numbers)
+        # As text, since 0.0 equals -0.0, and NaN not even itself.
+        key = weights, tuple(repr(number_in(args[place])) for place in inputs.numbers)
         known, sizes = self._converted.get(key), ranges.sizes_in(inputs, args)
-        for place, alias in known.aliases.items() if known else ():
-            if not alias.is_set_to(args[place]):  # its `.data` has been assigned
-                alias.data = args[place].data
-        if known is None and (state := self._reassigned(weights)):  # as a recurrent state is
-            self._take_as_data(state)
-            return self._ready_for(args)
-        if known is None or (known.fast and not ranges.fits(sizes, known.spans)):
-            others = (x.builds for k, x in self._converted.items() if k[0] == weights)
-            if sum(others) >= _MOST_BUILDS:
-                return self._in_torch(f"its sizes or numbers have needed {_MOST_BUILDS} builds")
-            callers = running_modules()
-            known = known or self._unconverted(args, unwrapped(callers[-1]) if callers else None)
-            if self._convert(known, args, sizes):
-                return self._ready_for(args)
-            if key not in self._converted:
-                self._converted[key] = known
-                keep(known, callers or [self], (args[place] for place in known.aliases))
-        count_run(known)
-        if known.fast and result_of_module(known.fast).change():
+        if known is None or not (known.result and ranges.fits(sizes, known.spans, known.batch)):
+            return self._build(key, args, sizes) or self._ready_for(args)
+        _follow(known, args)
+        if known.fast and known.result.change():
             try:
                 known.fast.refit()
+                known.result = result_of_module(known.fast)
             except NbtrtError as error:  # such as NaN in a weight; a later change may mend that
-                return self._in_torch(str(error))
-        return known.fast
+                return _cause("its graph cannot be refitted", error)
+        return known
+
+    def _build(self, key: _Key, args: Sequence[Any], sizes: dict[str, int]) -> Cause | None:
+        """Take one step towards engines for this call, or return why that cannot be done."""
+        known = self._converted.get(key)
+        if known is None and (state := self._reassigned(key[0])):  # as a recurrent state is
+            self._take_as_data(state)
+            return None
+        if known and known.failure:
+            return known.failure
+        if sum(x.builds for k, x in self._converted.items() if k[0] == key[0]) >= _MOST_BUILDS:
+            return _TOO_MANY_BUILDS
+        if known is None:
+            callers = running_modules()
+            known = self._unconverted(args, unwrapped(callers[-1]) if callers else None)
+            self._converted[key] = known
+            keep(known, callers or [self], (args[place] for place in known.aliases))
+        _follow(known, args)
+        self._convert(known, args, sizes)
+        return None
 
     def _unconverted(self, args: Sequence[Any], caller: nn.Module | None) -> ConvertedGraph:
         """Return the graph as a module that shares this call's parameters, but lets them go."""
@@ -160,15 +182,14 @@ class _Graph:
         starts = variable_paths(self._inputs, args, caller)
         return ConvertedGraph(module_of(self._graph, self._inputs, given, starts), aliases)
 
-    def _convert(self, known: ConvertedGraph, args: Sequence[Any], sizes: dict[str, int]) -> bool:
-        """Build for this call, with the widest ranges that hold. Return whether to start again."""
+    def _convert(self, known: ConvertedGraph, args: Sequence[Any], sizes: dict[str, int]) -> None:
+        """Build for this call, with the widest ranges that hold. If none does, keep the engines."""
         data = tuple(args[place].detach() for place in self._inputs.data.values())
-        *wide, exact = ranges.candidates(self._inputs, sizes, known.spans, self._wanted)
-        known.builds += 1
+        axes = ranges.Axes(self._inputs, sizes, self._wanted, known.batch)
+        *wide, exact = axes.candidates(known.spans)
         settings = _for_this_graph(self._options.settings, known.module)
         for spans in (*wide, exact):
-            shapes = ranges.specs_for(self._inputs, args, spans, self._wanted)
-            options = replace(self._options, settings=settings, shapes=shapes)
+            options = replace(self._options, settings=settings, shapes=axes.specs(args, spans))
             try:
                 fast = TRTModule(run_request(Calls(known.module, [(data, None)]), options))
                 break
@@ -177,16 +198,18 @@ class _Graph:
                     continue
                 if isinstance(error, OptionError) or not options.settings.fallback:
                     raise
-                known.fast = self._in_torch(str(error))
-                return False
-        known.spans, known.result = spans, result_of_module(fast)
-        has_state = conversion_of(fast).has_state
-        # Engines keep written buffers to themselves. As arguments, the model's own are written.
-        if has_state and self._inputs.buffers:
+                known.builds += 1
+                known.failure = _cause("its graph cannot be converted", error)
+                return
+        known.builds += 1
+        if not conversion_of(fast).has_state:
+            known.fast, known.result = fast if fast.engines else None, result_of_module(fast)
+            known.spans, known.batch = (spans, axes.batch) if fast.engines else ({}, None)
+        elif self._inputs.buffers:
+            # Engines keep written buffers to themselves. As arguments, the model's own are written.
             self._take_as_data(self._inputs.buffers)
-            return True
-        known.fast = fast if fast.engines and not has_state else None
-        return False
+        else:
+            known.failure = _KEEPS_STATE
 
     def _reassigned(self, weights: tuple[int, ...]) -> list[int]:
         """Return the buffers in which alone these weights differ from those of a conversion."""
@@ -203,6 +226,13 @@ class _Graph:
             forget(each)
         self._converted.clear()
 
-    def _in_torch(self, why: str) -> TRTModule | None:
-        _warn_once(f"A compiled graph runs in torch: {why}", self._said)
-        return None
+
+def _follow(known: ConvertedGraph, args: Sequence[Any]) -> None:
+    """Give each of the conversion's parameters the memory that the user's has by now."""
+    for place, alias in known.aliases.items():
+        if not alias.is_set_to(args[place]):
+            alias.data = args[place].data
+
+
+def _cause(reason: str, error: NbtrtError) -> Cause:
+    return Cause(reason, detail=str(error))

@@ -44,7 +44,7 @@ class Inputs:
         named = {p: dynamo.name_of(x) for p, x in values.items() if isinstance(x, torch.SymInt)}
         self.symbols = {name: place for place, name in named.items() if name}
         # The numbers that are a size of the data, each with its tensor's place and its axis.
-        self.sizes = {at: self.axes[name] for name, at in self.symbols.items() if name in self.axes}
+        self.sizes = {at: self.axes[name] for at, name in named.items() if name in self.axes}
         self.numbers = [place for place in self.numbers if place not in self.sizes]
 
     def _add_data(self, place: int) -> None:
@@ -115,7 +115,9 @@ def module_of(
 
     def forward(module: Scope, *given: torch.Tensor, **named: torch.Tensor) -> Any:
         data = dict(zip(inputs.data, given, strict=False)) | named
-        values = {at: _Float(x) if isinstance(x, float) else x for at, x in numbers.items()}
+        values: dict[int, Any] = {
+            at: _Float(x) if isinstance(x, float) else x for at, x in numbers.items()
+        }
         values |= {place: operator.attrgetter(path)(module) for place, path in paths.items()}
         values |= {place: data[name] for name, place in inputs.data.items()}
         values |= {place: values[at].shape[axis] for place, (at, axis) in inputs.sizes.items()}

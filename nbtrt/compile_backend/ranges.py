@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from nbtrt.compile_backend.graph_module import Inputs
@@ -19,71 +20,84 @@ def sizes_in(inputs: Inputs, args: Sequence[Any]) -> dict[str, int]:
     return {name: args[place].shape[axis] for name, (place, axis) in inputs.axes.items()}
 
 
-def fits(sizes: Mapping[str, int], spans: Spans) -> bool:
-    """Return whether these sizes lie within the spans."""
-    return all(low <= sizes[name] <= high for name, (low, high) in spans.items())
+def fits(sizes: Mapping[str, int], spans: Spans, batch: Collection[str] | None) -> bool:
+    """Return whether these sizes lie within the spans, and those of the batch are equal."""
+    is_inside = all(low <= sizes[name] <= high for name, (low, high) in spans.items())
+    return is_inside and len({sizes[name] for name in batch or ()}) <= 1
 
 
-def candidates(
-    inputs: Inputs, sizes: Mapping[str, int], earlier: Spans, wanted: Mapping[str, Spec]
-) -> Iterator[Spans]:
-    """Yield spans to try: with room to grow, with the sizes so far, and with this call's alone.
+class Axes:
+    """The dynamic axes of one call. `wanted` are the user's specs.
 
-    `wanted` are the user's specs. A range among them replaces the room, if it holds the call.
+    Dynamo may give a mask's rows a size of their own, though the model needs them to equal the
+    batch. So first axes count as the `batch` for as long as they have been equal to it: in this
+    call, and in those of the `earlier` batch.
     """
-    roomy, seen = Spans(), Spans()
-    for tensor, shape in inputs.shapes.items():
-        for axis, symbolic in enumerate(shape):
-            if (name := dynamo.name_of(symbolic)) is None or name in roomy:
-                continue
-            size, (least, most) = sizes[name], dynamo.bounds_of(symbolic)
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        sizes: Mapping[str, int],
+        wanted: Mapping[str, Spec],
+        earlier: frozenset[str] | None,
+    ) -> None:
+        self._inputs, self._sizes, self._wanted = inputs, sizes, wanted
+        firsts = [dynamo.name_of(shape[0]) for shape in inputs.shapes.values() if shape]
+        self._first = next(iter(firsts), None)
+        rows = sizes[self._first] if self._first else None
+        equal = frozenset(name for name in firsts if name and sizes[name] == rows)
+        self.batch = equal if earlier is None else equal & earlier
+        self._places: dict[str, list[tuple[str, int]]] = {}
+        for tensor, shape in inputs.shapes.items():
+            for axis, name in enumerate(map(self._name_of, shape)):
+                if name:
+                    self._places.setdefault(name, []).append((tensor, axis))
+
+    def _name_of(self, size: Any) -> str | None:
+        name = dynamo.name_of(size)
+        return self._first if name in self.batch else name
+
+    def _asked(self, name: str) -> AxisSpec | None:
+        """Return the user's spec for an axis, if there is one."""
+        own = (self._wanted.get(tensor, ())[at : at + 1] for tensor, at in self._places[name])
+        return next(chain(self._wanted.get("batch", ())[: name in self.batch], *own), None)
+
+    def candidates(self, earlier: Spans) -> Iterator[Spans]:
+        """Yield spans to try: with room to grow, with the sizes so far, and with this call's alone.
+
+        A range of the user's replaces the room, if it holds the call.
+        """
+        roomy, seen, exact = Spans(), Spans(), Spans()
+        for name, ((tensor, axis), *_) in self._places.items():
+            traced = dynamo.traced_value(self._inputs.nodes[self._inputs.data[tensor]])
+            size, (least, most) = self._sizes[name], dynamo.bounds_of(traced.shape[axis])
             low, high = earlier.get(name, (size, size))
-            seen[name] = min(low, size), max(high, size)
-            is_batch = name == _batch(inputs)
-            own = _asked(wanted, tensor, axis, is_batch)
-            room = max(_BATCH_ROOM * size, _LEAST_BATCH) if is_batch else _ROOM * size
-            if not (
-                is_batch
-                or dynamo.traced_value(inputs.nodes[inputs.data[tensor]]).is_floating_point()
-            ):
-                room = max(room, _LEAST_TOKENS)
-            if own and own[0].min is not None and own[0].min <= size <= (own[0].max or 0):
-                least, room = max(least, own[0].min), own[0].max or 0
+            seen[name], exact[name] = (min(low, size), max(high, size)), (size, size)
+            own = self._asked(name)
+            if own and own.min is not None and own.min <= size <= (own.max or 0):
+                least, room = max(least, own.min), own.max or 0
             elif name in earlier and size <= high:
                 room = high
+            elif name in self.batch:
+                room = max(_BATCH_ROOM * size, _LEAST_BATCH)
+            else:
+                room = max(_ROOM * size, 0 if traced.is_floating_point() else _LEAST_TOKENS)
             roomy[name] = min(max(least, 1), size), int(min(room, most))
-    exact = {name: (size, size) for name, size in sizes.items()}
-    yield from {str(spans): spans for spans in (roomy, seen, exact)}.values()
+        yield from {str(spans): spans for spans in (roomy, seen, exact)}.values()
 
+    def specs(self, args: Sequence[Any], spans: Spans) -> dict[str, Spec]:
+        """Return `convert`'s shapes for these spans, tuned for the user's opt or for the call."""
 
-def _asked(wanted: Mapping[str, Spec], tensor: str, axis: int, is_batch: bool) -> Spec:
-    """Return the user's spec for one axis, in a tuple that is empty if there is none."""
-    return wanted.get("batch", ())[:is_batch] or wanted.get(tensor, ())[axis : axis + 1]
+        def axis(symbolic: Any, real: int) -> AxisSpec:
+            name = self._name_of(symbolic)
+            if name is None or spans[name] == (real, real):
+                return AxisSpec(real, real, real)
+            label = "batch" if name in self.batch else re.sub(r"\W+|^(?=\d)", "_", name)
+            (low, high), own = spans[name], self._asked(name)
+            return AxisSpec(low, min(max((own and own.opt) or real, low), high), high, label)
 
-
-def _batch(inputs: Inputs) -> str | None:
-    firsts = (shape[0] for shape in inputs.shapes.values() if shape)
-    return dynamo.name_of(next(firsts, 0))
-
-
-def specs_for(
-    inputs: Inputs, args: Sequence[Any], spans: Spans, wanted: Mapping[str, Spec]
-) -> dict[str, Spec]:
-    """Return `convert`'s shapes for these spans, tuned for the user's opt or else for the call."""
-    opts: dict[str | None, int] = {}
-    for tensor, shape in inputs.shapes.items():
-        for at, name in enumerate(map(dynamo.name_of, shape)):
-            for own in _asked(wanted, tensor, at, name == _batch(inputs)):
-                opts |= {name: own.opt} if own.opt else {}
-
-    def axis(symbolic: Any, real: int) -> AxisSpec:
-        name = dynamo.name_of(symbolic)
-        if name is None or spans[name] == (real, real):
-            return AxisSpec(real, real, real)
-        label = "batch" if name == _batch(inputs) else re.sub(r"\W+|^(?=\d)", "_", name)
-        low, high = spans[name]
-        return AxisSpec(low, min(max(opts.get(name, real), low), high), high, label)
-
-    shapes = inputs.shapes.items()
-    specs = {n: tuple(map(axis, shape, args[inputs.data[n]].shape)) for n, shape in shapes}
-    return {name: spec for name, spec in specs.items() if any(each.name for each in spec)}
+        specs = {
+            name: tuple(map(axis, shape, args[self._inputs.data[name]].shape))
+            for name, shape in self._inputs.shapes.items()
+        }
+        return {name: spec for name, spec in specs.items() if any(each.name for each in spec)}

@@ -104,12 +104,17 @@ class Report:
         return 1 - sum(map(counts.__getitem__, OUTSIDE)) / sum(counts.values()) if self.ops else 1.0
 
     @property
+    def are_flops_known(self) -> bool:
+        """Whether the work of every op could be counted."""
+        return all(row.are_flops_known for row in self.ops)
+
+    @property
     def flop_coverage(self) -> float:
         """The share of the estimated FLOPs that run in engines; `coverage` if there are none.
 
         It is NaN, and shown as unknown, if an op outside them does work that cannot be counted.
         """
-        if not all(row.are_flops_known for row in self.ops):
+        if not self.are_flops_known:
             return math.nan if self.engine_count else 0.0
         flops = self.counts(by_flops=True)
         outside = sum(map(flops.__getitem__, OUTSIDE))

@@ -74,14 +74,15 @@ def write_plans(converted: Compiled, path: Path, ports: Ports | None) -> None:
 
     publish(path, description, fill)
     if not _is_complete(converted):
-        why = (
-            "This model has engines for each of several sets of sizes"
-            if len(converted.graphs) > 1
-            else f"Part of this model runs in {'ONNX Runtime' if wiring.graphs else 'torch'}"
-        )
+        if len(converted.graphs) > 1:
+            why = "This model has engines for each of several sets of sizes"
+        elif converted.report.coverage == 1 and not converted.graphs:
+            why = "This model's own Python calls its engines"
+        else:
+            why = f"Part of this model runs in {'ONNX Runtime' if wiring.graphs else 'torch'}"
         warn(
             f"{why}, so no exported engine computes it alone. "
-            "model.json gives the wiring; .save() keeps the whole."
+            "model.json gives the wiring; nbtrt.save keeps the whole."
         )
 
 

@@ -236,7 +236,8 @@ class InputGuard:
             if not isinstance(tensor, torch.Tensor) or tensor.dim() != len(self.space.axes[path]):
                 raise InputError(
                     f"{path} must be a tensor with {len(self.space.axes[path])} axes, as it was "
-                    "at the conversion. Pass one, or convert again with this call."
+                    "at the conversion.",
+                    "Pass one, or convert again with this call.",
                 )
             return tensor
 
@@ -291,14 +292,15 @@ class InputGuard:
         if [p for p in given if p in wanted] != [p for p in wanted if p in given]:
             raise InputError(
                 f"The call holds {', '.join(given)}, but the model's result depends on the order "
-                f"of those keys, and it was converted for {', '.join(wanted)}. Keep that order."
+                f"of those keys, and it was converted for {', '.join(wanted)}.",
+                "Keep that order.",
             )
 
     def _refuse_change(self, name: str, came: object, frozen: object) -> NoReturn:
         if type(came) is type(frozen) and holders_of(came):
             raise InputError(
-                f"{name} has changed since the conversion, and only tensors can change. Convert "
-                "again with it as it is now, or pass what varies as tensors."
+                f"{name} has changed since the conversion, and only tensors can change.",
+                "Convert again with it as it is now, or pass what varies as tensors.",
             )
         if came is inspect.Parameter.empty:
             raise InputError(
@@ -314,7 +316,8 @@ class InputGuard:
             cure += f", or pass {name} as a tensor so that it can vary." if is_number else "."
         raise InputError(
             f"{name} is {_value_text(came)}, but the module was converted with {name} "
-            f"{_value_text(frozen)}, and only tensors can change. {cure}"
+            f"{_value_text(frozen)}, and only tensors can change.",
+            cure,
         )
 
     def _refuse_nesting(self, name: str, value: Any) -> NoReturn:
@@ -327,8 +330,8 @@ class InputGuard:
             verb = "holds" if odd[0] in came else "lacks"
             gap = f"{verb} {odd[0]}, unlike the one that the module was converted for"
         raise (LengthError if is_length else InputError)(
-            f"{name} {gap}. Pass the same structure, or convert again with this one in the example "
-            "call."
+            f"{name} {gap}.",
+            "Pass the same structure, or convert again with this one in the example call.",
         )
 
     def _accept(self, key: Any, tensors: Sequence[Any]) -> _Accepted:
@@ -358,7 +361,8 @@ class InputGuard:
         ):
             raise InputError(
                 f"{name} is {_value_text(tensor)}, but the module was converted for a dense "
-                f"{dtype_name(dtype)} tensor. Pass one, or convert again with this call."
+                f"{dtype_name(dtype)} tensor.",
+                "Pass one, or convert again with this call.",
             )
         if tensor.dtype is not dtype:
             # A cast of floats to integers would ruin an image that is scaled from 0 to 1.
@@ -366,14 +370,15 @@ class InputGuard:
             wanted = "values like the example's" if is_lossy else f"{name}.to({dtype})"
             raise InputError(
                 f"{name} is {dtype_name(tensor.dtype)}, but the module was converted for "
-                f"{dtype_name(dtype)}. Pass {wanted}, or convert again with such an "
-                "example. --precision sets what runs inside, and leaves input dtypes alone."
+                f"{dtype_name(dtype)}.",
+                f"Pass {wanted}, or convert again with such an example. --precision sets what runs "
+                "inside, and leaves input dtypes alone.",
             )
         if tensor.device not in self.devices:
             allowed = " or ".join(map(str, self.devices))
             raise InputError(
-                f"{name} is on {tensor.device}, but the module takes tensors on {allowed}. Move it "
-                "there, or convert for another GPU with device= (--device)."
+                f"{name} is on {tensor.device}, but the module takes tensors on {allowed}.",
+                "Move it there, or convert for another GPU with device= (--device).",
             )
 
 

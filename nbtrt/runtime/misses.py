@@ -20,7 +20,8 @@ from nbtrt.sandbox.views import is_dense
 
 _FORMS_KEPT, _PROBLEMS_KEPT = 8, 32  # for each site
 _CALLS_KEPT = 8  # of each form
-_COUNTED = "nbtrt.analyze() counts the misses; %trtcoverage lists them, and can rebuild."
+_COUNTED = "nbtrt.analyze() counts the misses, and %trtcoverage lists them."
+_REBUILD = "To take such calls too, use nbtrt.rebuild(..., add_misses=True)."
 
 
 @dataclass(eq=False)
@@ -33,7 +34,7 @@ class Misses:
     keeps_calls: bool = False  # for a rebuild that takes them
     _kept: dict[Site, dict[Hashable, list[Call]]] = field(default_factory=dict)
     _counts: Counter[tuple[Site, str]] = field(default_factory=Counter)
-    _warned: set[tuple[Site, object]] = field(default_factory=set)
+    _warned: dict[Site, set[object]] = field(default_factory=dict)
 
     @property
     def calls(self) -> dict[Site, list[Call]]:
@@ -49,8 +50,12 @@ class Misses:
         """Return whether its form did not convert whole, so the parts inside take it or miss it."""
         return not isinstance(miss, SizeError) and site in self.partial_sites
 
-    def note(self, site: Site, miss: InputError) -> None:
-        """Count a miss, or raise."""
+    def take_calls_of(self, earlier: Misses) -> None:
+        """Keep the calls that engines for other weights have missed, as these would too."""
+        self._kept = {site: dict(forms) for site, forms in list(earlier._kept.items())}
+
+    def note(self, site: Site, miss: InputError, is_kept: bool = False) -> None:
+        """Count a miss, or raise. One that `is_kept` can go into a rebuild."""
         if self._goes_inside(site, miss):
             return
         cure = miss.cure if isinstance(miss, StaleError) else ""
@@ -61,16 +66,18 @@ class Misses:
                 or 'Add such a call to the run, or leave out on_miss="raise" to run it in torch.',
             )
         problems = [problem for at, problem in list(self._counts) if at == site]
-        is_listed = miss.problem in problems or len(problems) < _PROBLEMS_KEPT
+        causes, cause = self._warned.setdefault(site, set()), _cause_of(miss)
+        is_new = cause not in causes and len(causes) < _PROBLEMS_KEPT
+        is_listed = is_new or miss.problem in problems or len(problems) < _PROBLEMS_KEPT
         self._counts[site, miss.problem if is_listed else "Other calls."] += 1
-        if (cause := (site, _cause_of(miss))) not in self._warned and is_listed:
-            self._warned.add(cause)
-            cure = cure or _COUNTED
+        if is_new:
+            causes.add(cause)
+            cure = cure or (_REBUILD if is_kept else _COUNTED)
             warn(f"In {self.model}, {site} runs in torch for this call. {miss.problem} {cure}")
 
     @contextlib.contextmanager
     def keeping(self, site: Site, miss: InputError, call: Call) -> Iterator[None]:
-        """Keep a call that wider engines could take, if torch takes it inside the block.
+        """Note and keep a call that wider engines could take, if torch takes it in the block.
 
         A few of each form are kept, among them those with the least and the greatest sizes.
         """
@@ -79,6 +86,7 @@ class Misses:
             with contextlib.suppress(NbtrtError):  # the call is torch's to refuse
                 if all(map(is_dense, call.tensors.values())) and self._is_new(site, miss, call):
                     copy, form = with_own_objects(call.copy()), call.form
+        self.note(site, miss, copy is not None)
         yield
         if copy:
             forms = self._kept.setdefault(site, {})

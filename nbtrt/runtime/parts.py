@@ -254,7 +254,7 @@ class Part(StandIn):
         if (respelt := self.respelt(args, kwargs)) is not kwargs:
             return self.run(args, respelt)
         with self.misses.keeping(self.site, miss, Call.of(self.__signature__, args, kwargs)):
-            return self._in_torch(miss, args, kwargs)
+            return self._run_own(args, kwargs)
 
     def _in_torch(self, miss: InputError, args: Any, kwargs: Any) -> Any:
         self.misses.note(self.site, miss)

@@ -37,7 +37,7 @@ def current_line() -> Line:
         if frame.f_code is _ENTRY_CODE:
             break
         frames.append((frame.f_code.co_filename, number))
-    return _best(frames)
+    return line_among(frames)
 
 
 def line_of(error: BaseException) -> Line:
@@ -47,10 +47,10 @@ def line_of(error: BaseException) -> Line:
         if frame.f_code is _ENTRY_CODE:
             frames.clear()
         frames.append((frame.f_code.co_filename, number))
-    return _best(reversed(frames))
+    return line_among(reversed(frames))
 
 
-def _best(innermost_first: Iterable[tuple[str, int]]) -> Line:
+def line_among(innermost_first: Iterable[tuple[str, int]]) -> Line:
     """Return the user's innermost line; for a model made only of torch's layers, the layer's."""
     frames = list(innermost_first)
     own = (frame for frame in frames if is_model_code(frame[0]))

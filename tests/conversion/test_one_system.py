@@ -84,6 +84,32 @@ def test_misses_are_counted_and_a_rebuild_takes_them(make):
     assert not nbtrt.analyze(wider).misses
 
 
+@both_ways
+def test_a_refit_keeps_the_missed_calls_for_a_rebuild(make):
+    model = Around(lambda s, x: s.first(x.repeat(1 + 4 * (x[0, 0].item() == 7), 1)))
+    fast, odd = make(model, randn(2, 16), tf32=False), torch.full((2, 16), 7.0)
+    with pytest.warns(UserWarning, match=r"rebuild\(\.\.\., add_misses=True\)"):
+        fast(odd)
+    next(model.first.parameters()).data.mul_(2)
+    nbtrt.refit(fast)
+    wider = nbtrt.rebuild(fast, add_misses=True)
+    assert_same(wider, model, odd)
+    assert not nbtrt.analyze(wider).misses
+
+
+def test_a_new_cause_warns_however_many_sizes_have_missed():
+    fast = accelerated(Repeated(16, 16).eval(), randn(2, 16))
+    with pytest.warns(UserWarning) as caught:
+        for rows in range(5, 45):
+            fast(randn(rows, 16))
+        fast(randn(2, 16), 2)
+        fast.weight.data.mul_(2)
+        fast(randn(2, 16))
+    _, argument, weight = (str(each.message) for each in caught)
+    assert "times is 2" in argument and "Convert again" not in argument
+    assert "weight has changed" in weight
+
+
 class Scaled(nn.Linear):
     def forward(self, x, scale=None):
         return super().forward(x if scale is None else x * scale)

@@ -74,6 +74,7 @@ def test_work_that_cannot_be_counted_is_unknown_and_passes_no_threshold():
     report = nbtrt.analyze(Net(lambda s, x: in_numpy(s.stem(x)), stem=mlp(16, 32, 16)), X)
     assert math.isnan(report.flop_coverage) and "unknown share" in report.next_step
     assert all("an unknown share of FLOPs" in text for text in report._repr_mimebundle_().values())
+    assert "% native" not in report._repr_mimebundle_()["text/html"]
     assert "not measured" in next(Thresholds({"min_flop_coverage": 0.01}).missed(report))
 
 

@@ -95,6 +95,13 @@ def test_an_accelerated_objects_engine_is_checked_too(tmp_path):
     assert checked(tmp_path).returncode == 0
 
 
+def test_an_export_of_several_parts_does_not_claim_that_ops_run_in_torch(tmp_path):
+    model = torch.nn.Linear(4, 4).eval()
+    fast = nbtrt.accelerate(model, lambda m: (m(torch.randn(2, 4)), m(torch.randn(2, 3, 4))))
+    with pytest.warns(UserWarning, match="own Python calls its engines"):
+        nbtrt.export(fast, tmp_path)
+
+
 @needs_triton
 @pytest.mark.no_gpu
 def test_the_tensorrt_backend_from_a_machine_with_no_gpu(tmp_path):

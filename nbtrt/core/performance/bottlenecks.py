@@ -285,12 +285,11 @@ class _Finder:
             return
         first = small[0][0]
         problem = (
-            f"{len(small)} of the {len(engines)} engines, such as that"
-            f"{_place(first.module, first.source)}, do so little that launching them is most "
-            "of their time."
+            f"Launching takes longer than the work in {len(small)} of the {len(engines)} engines, "
+            f"such as the one{_place(first.module, first.source)}."
         )
-        cost = f"That is {plural(launches, 'call')} of an engine."
-        cure = "Call with larger batches, or join them by converting what runs between them."
+        cost = f"They are launched {plural(launches, 'time')}."
+        cure = "Call with larger batches, or remove what splits them: an op in torch, or Python."
         kernels = tuple(kernel for group in small for kernel in group)
         found = Bottleneck(
             "small engines", first.module, first.source, problem, cost, cure, kernels
