@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import sys
 import traceback
-import weakref
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
@@ -55,14 +56,12 @@ class ConvertedGraph:
     """One of Dynamo's graphs, with one set of weights and numbers."""
 
     module: nn.Module
-    aliases: dict[int, nn.Parameter]  # its views of the user's parameters, by their places
     fast: TRTModule | None = None  # None if it has no engine
     result: Result | None = None  # of the last conversion, even if that gave no engine
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
     batch: frozenset[str] | None = None  # the sizes that its engines take as one axis
     failure: Cause | None = None  # of a build, after which it tries no other
     builds: int = 0
-    parameters: list[weakref.ref[nn.Parameter]] = field(default_factory=list)  # the user's
 
 
 @dataclass
@@ -80,7 +79,7 @@ class _Usage:
 _Runs = dict[Result | GraphInTorch, int]
 
 # Dynamo keeps a graph for as long as its code lives, so the user's modules own the engines.
-_by_owner = WeakKeyDictionary[object, set[ConvertedGraph]]()
+_by_owner = WeakKeyDictionary[object, WeakKeyDictionary[object, set[ConvertedGraph]]]()
 _by_compilation = WeakKeyDictionary[object, _Usage]()
 _views = WeakKeyDictionary[Any, "CompiledGraphs"]()
 
@@ -92,20 +91,38 @@ def running_modules() -> list[nn.Module]:
     return list(dict.fromkeys(frame.f_locals["self"] for frame in calls))
 
 
-def keep(
-    graph: ConvertedGraph, owners: Iterable[object], parameters: Iterable[nn.Parameter]
-) -> None:
-    """Keep a conversion for as long as any of its owners lives, and all of its parameters do."""
-    for owner in owners:
-        _by_owner.setdefault(owner, set()).add(graph)
-    kept = weakref.ref(graph)
-    graph.parameters = [weakref.ref(each, lambda _: forget(kept())) for each in parameters]
+def keep(graph: ConvertedGraph, source: object, callers: Sequence[object]) -> None:
+    """Keep a conversion for as long as its `source` lives, and one of its callers if it has any."""
+    for owner in callers or [source]:
+        _by_owner.setdefault(owner, WeakKeyDictionary()).setdefault(source, set()).add(graph)
 
 
-def forget(graph: ConvertedGraph | None) -> None:
+def _kept() -> list[set[ConvertedGraph]]:
+    return [graphs for each in list(_by_owner.values()) for graphs in list(each.values())]
+
+
+def forget(graph: ConvertedGraph) -> None:
     """Drop a conversion that no call will use again."""
-    for graphs in list(_by_owner.values()):
+    for graphs in _kept():
         graphs.discard(graph)
+
+
+def forget_unused() -> None:
+    """Drop each conversion with a parameter that only conversions hold, as after its replacement.
+
+    A weak reference would tell that sooner, but torch refuses to swap a tensor that has one.
+    """
+    counts = {graph: _references(graph.module) for graph in set().union(*_kept())}
+    ours = Counter(key for each in counts.values() for key in each)
+    ours.update(id(x) for graph in counts if graph.result for x in graph.result.borrowed())
+    (alone,) = _references(nn.ParameterList([nn.Parameter()])).values()
+    for graph, each in counts.items():
+        if any(count - alone < ours[key] for key, count in each.items()):
+            forget(graph)
+
+
+def _references(module: nn.Module) -> dict[int, int]:
+    return {id(x): sys.getrefcount(x) for x in module.parameters()}
 
 
 def count_run(graph: ConvertedGraph | GraphInTorch) -> None:
@@ -171,8 +188,9 @@ class CompiledGraphs(Result):
         first, report = next(iter(built.values())), _joined(name, runs)
         if others:
             notice = (
-                f"This is the last call. It leaves out {plural(others, 'graph')} of other calls."
+                f"This is the last call to reach nbtrt. It leaves out {plural(others, 'graph')} "
             )
+            notice += "of other calls."
             report = replace(report, notices=(*report.notices, notice))
         view = cls(
             Compiled(sites=sites, report=report, target=first.target, settings=first.settings)

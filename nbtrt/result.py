@@ -112,6 +112,11 @@ class Result:
         cast(CompiledModel, self.compiled).set_live(values)
         self._newer |= values
 
+    def borrowed(self) -> list[Any]:
+        """Return each reference that it has to one of the original's own mutable weights."""
+        earlier = self.source.follower.latest_values if self.source else ()
+        return [*self._follower.latest_values, *self._newer.values(), *earlier]
+
     def up_to_date(self) -> Result:
         """Return this result, with the present mutable weights in its programs and in its job."""
         self.follow()

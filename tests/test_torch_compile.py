@@ -374,18 +374,23 @@ def test_deleting_the_model_frees_its_weights():
     assert weight() is None
 
 
-def test_the_engines_of_a_replaced_parameter_are_freed():
-    fast, x, engines = compiled(model := Net()), randn(2, 4), weakref.WeakSet()
+@pytest.mark.parametrize("options", [{}, {"mutable": "head.*"}, {"torch_modules": "head"}])
+def test_the_engines_of_a_replaced_parameter_are_freed(options):
+    fast, engines = compiled(model := Net(), **options), weakref.WeakSet()
     for _ in range(3):
         model.head.weight = nn.Parameter(randn(3, 8))
-        assert_in_engines(fast, model, x)
-        engines.update(result_of(fast).compiled.engines)
+        for rows in (2, 1):  # two graphs share it
+            fast(randn(rows, 4))
+            model.head.weight.mul_(2), model.body[0].weight.mul_(rows)
+            assert_in_engines(fast, model, randn(rows, 4))
+            engines.update(result_of(fast).compiled.engines)
     gc.collect()
-    assert len(engines) == 1
+    assert len(engines) == 2
 
 
-def test_parameters_that_take_turns_keep_their_engines(conversions):
-    fast, x = compiled(model := Net()), randn(2, 4)
+@pytest.mark.parametrize("mutable", [(), "head.*"])
+def test_parameters_that_take_turns_keep_their_engines(conversions, mutable):
+    fast, x = compiled(model := Net(), mutable=mutable), randn(2, 4)
     for weight in [nn.Parameter(randn(3, 8)) for _ in range(2)] * 2:
         model.head.weight = weight
         assert_in_engines(fast, model, x)
@@ -507,3 +512,35 @@ def test_a_magic_says_why_the_last_call_has_no_engine(shell, magic):
         fast(randn(2, 4))
     with pytest.raises(nbtrt.NbtrtError, match="wholly in torch"):
         shell.run(f"{magic} fast")
+
+
+def test_a_view_that_is_detached_stays_so():
+    def f(h):
+        return h.detach()[1:], h.detach() @ h.detach()
+
+    with torch.enable_grad():
+        fast, h = compiled(f), randn(4, 4, requires_grad=True) * 2
+        assert not any(result.requires_grad for result in fast(h))
+    assert runs(fast)
+
+
+def test_parameters_can_be_swapped_and_cast_after_a_call():
+    fast, x = compiled(model := Net()), randn(2, 4)
+    fast(x)
+    torch.utils.swap_tensors(model.head.weight, nn.Parameter(randn(3, 8)))
+    assert_in_engines(fast, model, x)
+    memory = weakref.ref(model.head.weight.untyped_storage())
+    model.half()
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_reset_of_dynamo_frees_the_engines():
+    model, engines = Net(), weakref.WeakSet()
+    for _ in range(3):
+        torch.compiler.reset()
+        (fast := compiled(model))(randn(2, 4))
+        engines.update(result_of(fast).compiled.engines)
+    gc.collect()
+    gc.collect()
+    assert len(engines) == 1

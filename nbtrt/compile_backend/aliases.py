@@ -47,7 +47,8 @@ class Aliases:
         results = list(results)
         for source, start, layouts in self._groups_at(*(args[at] for at in self._symbols.values())):
             if source is not None:
-                base, shift = args[source], args[source].storage_offset() - start
+                base = args[source].detach()  # no result of an engine's graph has a gradient
+                shift = base.storage_offset() - start
             elif len(layouts) > 1 or any(results[p].stride() != x[1] for p, x in layouts.items()):
                 base, shift = _filled([results[place] for place in layouts], [*layouts.values()]), 0
             else:

@@ -15,7 +15,7 @@ from torch import fx, nn
 from nbtrt.api import Calls, run_request
 from nbtrt.compile_backend import ranges
 from nbtrt.compile_backend.aliases import Aliases
-from nbtrt.compile_backend.graph_module import Inputs, module_of, number_in, variable_paths
+from nbtrt.compile_backend.graph_module import Inputs, module_of, number_in
 from nbtrt.compile_backend.in_torch import NEEDS_GRADIENT, described, lasting_cause
 from nbtrt.compiled_graphs import (
     Cause,
@@ -23,17 +23,18 @@ from nbtrt.compiled_graphs import (
     GraphInTorch,
     count_run,
     forget,
+    forget_unused,
     keep,
     running_modules,
 )
 from nbtrt.core.errors import InputError, NbtrtError, OptionError, ShapeError
+from nbtrt.core.notices import of_kind
 from nbtrt.core.settings import Options, Settings
 from nbtrt.core.torch_private.module_internals import unwrapped
 from nbtrt.core.warning import warn
 from nbtrt.ir.selection import module_paths, mutable_weights
 from nbtrt.module import TRTModule, conversion_of, result_of_module
 from nbtrt.precision.recipe import recipe_for
-from nbtrt.sandbox.views import is_dense
 from nbtrt.shapes.spec import parse_profiles
 
 _Key = tuple[tuple[int, ...], tuple[str, ...]]  # the ids of a call's weights, and its numbers
@@ -43,7 +44,6 @@ _TOO_MANY_BUILDS = Cause(
     f"its graph has needed {_MOST_BUILDS} builds for other sizes or numbers",
     'Pass a number that varies as a tensor, or give ranges in options={"shapes": ...}.',
 )
-_KEEPS_STATE = Cause("its graph writes into a parameter, or does not convert as a whole")
 _said: set[str] = set()
 
 
@@ -143,7 +143,6 @@ class _Graph:
         known, sizes = self._converted.get(key), ranges.sizes_in(inputs, args)
         if known is None or not (known.result and ranges.fits(sizes, known.spans, known.batch)):
             return self._build(key, args, sizes) or self._ready_for(args)
-        _follow(known, args)
         if known.fast and known.result.change():
             try:
                 known.fast.refit()
@@ -163,24 +162,14 @@ class _Graph:
         if sum(x.builds for k, x in self._converted.items() if k[0] == key[0]) >= _MOST_BUILDS:
             return _TOO_MANY_BUILDS
         if known is None:
+            forget_unused()
             callers = running_modules()
-            known = self._unconverted(args, unwrapped(callers[-1]) if callers else None)
+            caller = unwrapped(callers[-1]) if callers else None
+            known = ConvertedGraph(module_of(self._graph, self._inputs, args, caller))
             self._converted[key] = known
-            keep(known, callers or [self], (args[place] for place in known.aliases))
-        _follow(known, args)
+            keep(known, self, callers)
         self._convert(known, args, sizes)
         return None
-
-    def _unconverted(self, args: Sequence[Any], caller: nn.Module | None) -> ConvertedGraph:
-        """Return the graph as a module that shares this call's parameters, but lets them go."""
-        aliases = {
-            place: nn.Parameter(x.detach(), requires_grad=False)
-            for place in self._inputs.weights
-            if type(x := args[place]) is nn.Parameter and is_dense(x)
-        }
-        given = [aliases.get(place, x) for place, x in enumerate(args)]
-        starts = variable_paths(self._inputs, args, caller)
-        return ConvertedGraph(module_of(self._graph, self._inputs, given, starts), aliases)
 
     def _convert(self, known: ConvertedGraph, args: Sequence[Any], sizes: dict[str, int]) -> None:
         """Build for this call, with the widest ranges that hold. If none does, keep the engines."""
@@ -209,7 +198,7 @@ class _Graph:
             # Engines keep written buffers to themselves. As arguments, the model's own are written.
             self._take_as_data(self._inputs.buffers)
         else:
-            known.failure = _KEEPS_STATE
+            known.failure = _why_stateful(fast)
 
     def _reassigned(self, weights: tuple[int, ...]) -> list[int]:
         """Return the buffers in which alone these weights differ from those of a conversion."""
@@ -227,11 +216,12 @@ class _Graph:
         self._converted.clear()
 
 
-def _follow(known: ConvertedGraph, args: Sequence[Any]) -> None:
-    """Give each of the conversion's parameters the memory that the user's has by now."""
-    for place, alias in known.aliases.items():
-        if not alias.is_set_to(args[place]):
-            alias.data = args[place].data
+def _why_stateful(fast: TRTModule) -> Cause:
+    """Say why a conversion keeps state of its own, which the user's model would not see."""
+    if conversion_of(fast).host is None:
+        return Cause("its graph writes into a parameter", "Register that as a buffer.")
+    why = " ".join(of_kind(fast.report.notices, "general")[:1])
+    return Cause("its graph does not convert as a whole", detail=why)
 
 
 def _cause(reason: str, error: NbtrtError) -> Cause:

@@ -9,7 +9,7 @@ import keyword
 import operator
 import re
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -99,12 +99,13 @@ def _attribute(step: str) -> str:
 
 
 def module_of(
-    graph: fx.GraphModule, inputs: Inputs, args: Sequence[Any], starts: Mapping[str, list[str]]
+    graph: fx.GraphModule, inputs: Inputs, args: Sequence[Any], caller: nn.Module | None
 ) -> nn.Module:
     """Return a module that takes the graph's data. It has this call's weights and numbers.
 
-    `starts` are the `variable_paths`, with which its own paths begin.
+    Its paths start from `caller`, the outermost module that is running, as far as weights show.
     """
+    starts = _starts(inputs, args, caller)
 
     def whole(path: Sequence[str]) -> list[str]:
         return [*starts.get(path[0], ()), *path[1:]] if path else []
@@ -139,9 +140,7 @@ def module_of(
     return module.eval()
 
 
-def variable_paths(
-    inputs: Inputs, args: Sequence[Any], caller: nn.Module | None
-) -> dict[str, list[str]]:
+def _starts(inputs: Inputs, args: Sequence[Any], caller: nn.Module | None) -> dict[str, list[str]]:
     """Return the path in `caller` of each variable through which the code reached a weight."""
     held = (*caller.named_parameters(), *caller.named_buffers()) if caller is not None else ()
     names, found = {id(x): name.split(".") for name, x in held}, {}

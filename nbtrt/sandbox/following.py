@@ -23,6 +23,11 @@ class Follower:
         self._watch, self._lock = Watch(NamesRead(), outside=False), threading.Lock()
         self._latest: Marks | None = None
 
+    @property
+    def latest_values(self) -> list[Any]:
+        """The values that it keeps alive."""
+        return list(self._held.values())
+
     def fork(self) -> Follower:
         """Return another follower, which has seen what this one has."""
         other = Follower(self._seen)

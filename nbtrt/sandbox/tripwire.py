@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from nbtrt.sandbox.views import is_dense
 from nbtrt.sandbox.walk import Visit
 
 Pick = Callable[[Sequence[Any]], Sequence[Any]]
-_SHAPE = operator.attrgetter("shape")
+_VIEW = torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset
 
 
 class _Level(NamedTuple):
@@ -35,9 +34,7 @@ class _Level(NamedTuple):
     containers: Pick
     trapped: Pick  # tensors
     addresses: list[int]  # of their storages
-    shapes: list[torch.Size]  # an assignment to `.data` may give another view of the same storage
-    movable: Pick  # those whose storage has other views of their shape
-    placings: list[Any]  # of those
+    views: list[Any]  # an assignment to `.data` may give another view of the same storage
     stamps: dict[int, Any]  # of other tensors, and of arrays, by their places
 
 
@@ -75,7 +72,7 @@ class Tripwire:
         """Note each level, and return the watched ids that none of them holds."""
         self._levels, self._atoms, level = [], [], self._roots(root)
         while level:
-            containers, trapped, movable, stamps = [], [], [], {}
+            containers, trapped, stamps = [], [], {}
             for place, value in enumerate(level):
                 if id(value) not in watched:
                     self._atoms += [value] * _is_atom(value)
@@ -85,17 +82,16 @@ class Tripwire:
                 is_tensor = isinstance(value, torch.Tensor)
                 if is_tensor and is_dense(value) and tensor_internals.is_trapped(value):
                     trapped.append(place)
-                    movable += [place] * _has_other_views(value)
                 if (stamp := _stamp(value)) is not None:
                     stamps[place] = stamp
                 if not is_tensor or not is_dense(value) or vars(value):
                     containers.append(place)
-            inner, tensors, views = map(picker, (containers, trapped, movable))
-            addresses = tensor_internals.storage_addresses(tensors(level))
-            shapes, placings = [*map(_SHAPE, tensors(level))], _placings(views(level))
-            self._levels.append(
-                _Level(_ids(level), inner, tensors, addresses, shapes, views, placings, stamps)
+            inner, tensors = picker(containers), picker(trapped)
+            addresses, views = (
+                tensor_internals.storage_addresses(tensors(level)),
+                _views(tensors(level)),
             )
+            self._levels.append(_Level(_ids(level), inner, tensors, addresses, views, stamps))
             level = gc.get_referents(*inner(level))
         return watched
 
@@ -104,13 +100,12 @@ class Tripwire:
         if self._resets != writes.resets():
             return False
         level = self._roots(root)
-        for ids, containers, trapped, addresses, shapes, movable, placings, stamps in self._levels:
+        for ids, containers, trapped, addresses, views, stamps in self._levels:
             if _ids(level) != ids:
                 return False
             if addresses and not (
                 tensor_internals.are_trapped_at(tensors := trapped(level), addresses)
-                and [*map(_SHAPE, tensors)] == shapes
-                and _placings(movable(level)) == placings
+                and _views(tensors) == views
             ):
                 return False
             for place, stamp in stamps.items():
@@ -125,12 +120,8 @@ def _ids(values: list[Any]) -> bytes:
     return np.fromiter(values, object, len(values)).tobytes()
 
 
-def _has_other_views(tensor: torch.Tensor) -> bool:
-    return tensor.dim() > 1 or tensor.nbytes != tensor.untyped_storage().nbytes()
-
-
-def _placings(tensors: Sequence[torch.Tensor]) -> list[Any]:
-    return [*map(torch.Tensor.stride, tensors), *map(torch.Tensor.storage_offset, tensors)]
+def _views(tensors: Sequence[torch.Tensor]) -> list[Any]:
+    return [[*map(fact, tensors)] for fact in _VIEW]
 
 
 def _is_global(visit: Visit) -> bool:

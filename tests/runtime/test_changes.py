@@ -72,6 +72,12 @@ def test_another_view_of_a_weights_memory_is_seen(view, from_numpy):
     assert_same(fast, model, X)
 
 
+def test_a_bias_that_is_expanded_from_its_first_number_is_seen():
+    fast = accelerated(model := nn.Linear(8, 4).eval())
+    fast.bias.data = model.bias.data = model.bias.data[:1].expand(4)
+    assert_same(fast, model, X)
+
+
 def test_a_write_into_memory_that_cannot_be_trapped_is_seen():
     model, numbers = mlp(), np.ones((16, 8), "float32")
     model[0].weight.data = torch.from_numpy(numbers)
