@@ -16,7 +16,13 @@ from nbtrt.ir.quantised import dequantise
 
 _LOW_TYPES = {ONNX_TYPES[dtype] for dtype in LOW}
 _FLOAT = ONNX_TYPES[torch.float32]
-_WEIGHTS_ZERO_POINT = {"MatMulInteger": 3, "DynamicQuantizeMatMul": 3, "MatMulIntegerToFloat": 5}
+# The places of an integer product's inputs: one with the activations' type, the weights, and their
+# zero point.
+_INTEGER_PRODUCTS = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul"), (0, 1, 3)),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (2, 3, 5)),
+    "MatMulIntegerToFloat": (0, 1, 5),
+}
 
 
 def with_explicit_rounding(model: OnnxGraph) -> OnnxGraph:
@@ -77,7 +83,7 @@ def with_unsigned_weights(model: OnnxGraph) -> OnnxGraph:
 
     Without VNNI, ONNX Runtime saturates a product of uint8 and int8, but not of two uint8.
     """
-    if not model.has(*_WEIGHTS_ZERO_POINT):
+    if not model.has(*_INTEGER_PRODUCTS):
         return model
     edit = Edit(model)
 
@@ -90,12 +96,11 @@ def with_unsigned_weights(model: OnnxGraph) -> OnnxGraph:
             node, edit.before(node, "Add", wide, torch.tensor(128)), torch.uint8
         )
 
-    for node in [node for node in edit.graph if node.op_type in _WEIGHTS_ZERO_POINT]:
-        activations, weights = map(dtype_of, node.inputs[:2])
-        if weights is torch.int8 and activations is not torch.int8:
-            zero = _WEIGHTS_ZERO_POINT[node.op_type]
+    for node in [node for node in edit.graph if node.op_type in _INTEGER_PRODUCTS]:
+        activations, weights, zero = _INTEGER_PRODUCTS[node.op_type]
+        if dtype_of(node.inputs[weights]) is torch.int8 is not dtype_of(node.inputs[activations]):
             node.resize_inputs(max(len(node.inputs), zero + 1))
-            for index in (1, zero):
+            for index in (weights, zero):
                 node.replace_input_with(index, unsigned(node, node.inputs[index]))
     return edit.finish()
 

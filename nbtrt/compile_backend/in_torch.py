@@ -55,5 +55,7 @@ def _rows(graph: fx.Graph, cause: Cause) -> Iterator[OpRow]:
                 source=line.source,
                 code=line.code,
                 are_flops_known=False,
-                **cause._asdict(),
+                reason=cause.reason,
+                detail=cause.detail,
+                cure=cause.cure,
             )

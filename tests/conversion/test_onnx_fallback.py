@@ -177,6 +177,27 @@ def test_the_reference_does_not_saturate_a_product_of_uint8_and_int8(write, zero
     assert fast(torch.ones(2, 8)).tolist() == [[8 * 255 * (127 - zero)]] * 2
 
 
+@pytest.mark.parametrize(
+    ("node", "x", "w"),
+    [
+        ("QLinearMatMul", (1, 8), (8, 1)),
+        ("QLinearConv", (1, 8, 1, 1), (1, 8, 1, 1)),
+    ],
+)
+def test_nor_does_it_saturate_a_product_of_static_codes(write, node, x, w):
+    path = write(
+        f"""(float{list(x)} x) => (float{[1] * len(x)} y) <int8{list(w)} w = {{{"127, " * 7}127}},
+            float one = {{1}}, float step = {{2048}}, uint8 zero = {{0}}, int8 none = {{0}}> {{
+            codes = QuantizeLinear(x, one, zero)
+            sum = {node}(codes, one, zero, w, one, none, step, zero)
+            y = DequantizeLinear(sum, step, zero)
+        }}"""
+    )
+    fast = nbtrt.convert(path, torch.full(x, 254.0))
+    assert fast(torch.full(x, 254.0)).item() == 2048 * round(8 * 254 * 127 / 2048)
+    assert fast.report.accuracy.max_abs == 0
+
+
 def test_an_engine_lists_the_nodes_that_it_repeats_before_their_readers(write):
     """Diagnosis runs them one by one."""
     path = write(AROUND_DET.replace("y = MatMul(column, w)", "v = Add(w, w) y = MatMul(column, v)"))

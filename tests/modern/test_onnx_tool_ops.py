@@ -44,22 +44,40 @@ class Batches(quantization.CalibrationDataReader):
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
-@pytest.mark.parametrize("codes", ["QUInt8", "QInt8"])
+@pytest.mark.parametrize("codes", ["QUInt8 QUInt8", "QInt8 QInt8", "QUInt8 QInt8"])
 def test_a_file_of_integer_operators_is_one_engine(codes, per_channel):
-    x, kind = randn(2, 3, 8, 8), getattr(quantization.QuantType, codes)
+    x, kinds = randn(2, 3, 8, 8), [quantization.QuantType[name] for name in codes.split()]
     torch.onnx.export(Residual().eval(), (x,), "floats.onnx", input_names=["x"], dynamo=False)
     quantization.quantize_static(
         *("floats.onnx", "model.onnx", Batches(), quantization.QuantFormat.QOperator),
         per_channel=per_channel,
-        activation_type=kind,
-        weight_type=kind,
+        activation_type=kinds[0],
+        weight_type=kinds[1],
     )
     kinds = {node.op_type for node in onnx.load("model.onnx").graph.node}
     assert kinds >= {"QLinearConv", "QLinearAdd", "QGemm", "QLinearMatMul", "QLinearConcat"}
     fast = nbtrt.convert("model.onnx", x)
     assert_whole(fast)
-    (want,) = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x.numpy(force=True)})
+    options = onnxruntime.SessionOptions()
+    if codes.startswith("QUInt8"):  # or its products with int8 saturate on some CPUs
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession("model.onnx", options)
+    (want,) = session.run(None, {"x": x.numpy(force=True)})
+    assert fast.report.accuracy.max_abs < 0.01
     assert np.linalg.norm(fast(x).numpy(force=True) - want) < 0.01 * np.linalg.norm(want)
+
+
+def test_a_weight_that_is_decoded_to_floats_can_be_looked_at():
+    codes = torch.randint(256, (16, 8), dtype=torch.uint8)
+    path = write(
+        "g (float[2,16] x) => (float[2,8] y) {"
+        " w = DequantizeLinear(codes, scale, zero) h = MatMul(x, w) y = Tanh(h) }",
+        codes=codes,
+        scale=torch.tensor(0.01),
+        zero=torch.tensor(3, dtype=torch.uint8),
+    )
+    rows = nbtrt.error_by_module(nbtrt.convert(path, randn(2, 16)))
+    assert [(row.op, row.diverges) for row in rows] == [("Tanh", False)]
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,9 @@ def _recode(edit: Edit, node: Node) -> str | None:
     kind = None if codes.dtype is torch.int32 else next(fitting, None)
     if kind is None and not node.outputs[0].is_graph_output():
         values = (centred * spread(scale, *layout)).to(dtype_of(node.outputs[0]) or scale.dtype)
-        edit.replace(node.outputs[0], edit.constant(node.name, values))
+        old, weight = node.outputs[0], edit.constant(node.name, values)
+        edit.replace(old, weight)
+        old.name, weight.name = weight.name, old.name  # a graph may yet be cut at that name
         return "decoded to floats, as its codes less their zero point do not fit int8"
     if kind is None or (is_plain and kind is INT8):
         return None
