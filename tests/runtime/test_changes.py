@@ -53,7 +53,6 @@ def test_an_accelerated_object_follows_any_write_into_the_shared_weights(name):
             assert_same(fast, model, X)
 
 
-@pytest.mark.no_gpu
 @pytest.mark.parametrize("from_numpy", [False, True])
 @pytest.mark.parametrize(
     "view",
@@ -78,6 +77,7 @@ def test_a_bias_that_is_expanded_from_its_first_number_is_seen():
     assert_same(fast, model, X)
 
 
+@pytest.mark.no_gpu
 def test_a_write_into_memory_that_cannot_be_trapped_is_seen():
     model, numbers = mlp(), np.ones((16, 8), "float32")
     model[0].weight.data = torch.from_numpy(numbers)
