@@ -7,9 +7,9 @@ import itertools
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
@@ -21,6 +21,7 @@ from nbtrt.core.report import Report
 from nbtrt.core.report_rows import merged
 from nbtrt.core.torch_private import dynamo
 from nbtrt.core.torch_private.module_internals import unwrapped
+from nbtrt.ir.assignment import Refusal
 from nbtrt.module import TRTModule
 from nbtrt.result import Result
 from nbtrt.runtime.compiled import Compiled
@@ -32,23 +33,17 @@ ONLY_ANALYSED = (
 )
 
 
-class Cause(NamedTuple):
-    """Why a graph runs in torch."""
-
-    reason: str
-    cure: str = ""
-    detail: str = ""
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, (f"{self.reason}.", self.detail, self.cure)))
-
-
 @dataclass(eq=False)
 class GraphInTorch:
     """One of Dynamo's graphs, where it runs with no conversion."""
 
-    cause: Cause
+    cause: Refusal
     report: Report
+
+    @property
+    def why(self) -> str:
+        """The reason, its detail and its cure, as one text."""
+        return " ".join(filter(None, (f"{self.cause.reason}.", self.cause.detail, self.cause.cure)))
 
 
 @dataclass(eq=False)
@@ -60,7 +55,7 @@ class ConvertedGraph:
     result: Result | None = None  # of the last conversion, even if that gave no engine
     spans: dict[str, tuple[int, int]] = field(default_factory=dict)
     batch: frozenset[str] | None = None  # the sizes that its engines take as one axis
-    failure: Cause | None = None  # of a build, after which it tries no other
+    failure: Refusal | None = None  # of a build, after which it tries no other
     builds: int = 0
 
 
@@ -166,7 +161,7 @@ def refuse_compiled(value: Any) -> None:
         return
     for graph in list(_usage_of(value).runs):
         if isinstance(graph, GraphInTorch):
-            raise OptionError(f"The last call ran wholly in torch, as {graph.cause}")
+            raise OptionError(f"The last call ran wholly in torch, as {graph.why}")
     raise OptionError(
         'No graph of this has been converted. Compile it with backend="nbtrt", and call it; for a '
         "method such as generate, compile with model.compile(...). If Dynamo makes no graph, as "
@@ -185,12 +180,12 @@ class CompiledGraphs(Result):
         named = {f"graph {number}": each for number, each in enumerate(runs, 1)}
         built = {key: each.compiled for key, each in named.items() if isinstance(each, Result)}
         sites = {Site(key): next(iter(x.sites.values())) for key, x in built.items() if x.sites}
-        first, report = next(iter(built.values())), _joined(name, runs)
+        reports = {key: built.get(key, each).report for key, each in named.items()}
+        converted = [each.report for each in built.values()]
+        first, report = next(iter(built.values())), _joined(name, reports, converted, runs.values())
         if others:
-            notice = (
-                f"This is the last call to reach nbtrt. It leaves out {plural(others, 'graph')} "
-            )
-            notice += "of other calls."
+            graphs = plural(others, "graph")
+            notice = f"This is the last call to reach nbtrt. It leaves out {graphs} of other calls."
             report = replace(report, notices=(*report.notices, notice))
         view = cls(
             Compiled(sites=sites, report=report, target=first.target, settings=first.settings)
@@ -204,11 +199,11 @@ class CompiledGraphs(Result):
     own_job = refitted = save = export = _refuse
 
 
-def _joined(name: str, runs: _Runs) -> Report:
-    every = [each.compiled.report if isinstance(each, Result) else each.report for each in runs]
-    reports, counts = {f"graph {n}": each for n, each in enumerate(every, 1)}, runs.values()
-    converted = [each.compiled.report for each in runs if isinstance(each, Result)]
-    checked = [each.accuracy for each in converted]
+def _joined(
+    name: str, reports: dict[str, Report], converted: list[Report], counts: Collection[int]
+) -> Report:
+    """Join the graphs' reports. Only those that were `converted` have an accuracy and a builder."""
+    every, checked = reports.values(), [each.accuracy for each in converted]
     accuracy = replace(
         checked[0],
         passed=all(each.passed for each in checked) or None,

@@ -73,10 +73,8 @@ def _described(build: Trial) -> Html:
 def _plot(
     builds: Sequence[Trial], current: Trial | None, tuning: Tuning | None, is_live: bool
 ) -> Html | None:
-    if (
-        sum(bool(b.report and (b.report.accuracy.checks or b.score is not None)) for b in builds)
-        < 2
-    ):
+    rated = [b for b in builds if b.report and (b.report.accuracy.checks or b.score is not None)]
+    if len(rated) < 2:
         return None
     from nbtrt.widgets.build_plots import trade_off_figure  # matplotlib is slow to import
 

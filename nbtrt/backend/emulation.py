@@ -98,7 +98,8 @@ def with_unsigned_weights(model: OnnxGraph) -> OnnxGraph:
 
     for node in [node for node in edit.graph if node.op_type in _INTEGER_PRODUCTS]:
         activations, weights, zero = _INTEGER_PRODUCTS[node.op_type]
-        if dtype_of(node.inputs[weights]) is torch.int8 is not dtype_of(node.inputs[activations]):
+        is_signed = dtype_of(node.inputs[activations]) is torch.int8
+        if dtype_of(node.inputs[weights]) is torch.int8 and not is_signed:
             node.resize_inputs(max(len(node.inputs), zero + 1))
             for index in (weights, zero):
                 node.replace_input_with(index, unsigned(node, node.inputs[index]))

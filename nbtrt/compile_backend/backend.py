@@ -18,7 +18,6 @@ from nbtrt.compile_backend.aliases import Aliases
 from nbtrt.compile_backend.graph_module import Inputs, module_of, number_in
 from nbtrt.compile_backend.in_torch import NEEDS_GRADIENT, described, lasting_cause
 from nbtrt.compiled_graphs import (
-    Cause,
     ConvertedGraph,
     GraphInTorch,
     count_run,
@@ -32,6 +31,7 @@ from nbtrt.core.notices import of_kind
 from nbtrt.core.settings import Options, Settings
 from nbtrt.core.torch_private.module_internals import unwrapped
 from nbtrt.core.warning import warn
+from nbtrt.ir.assignment import Refusal
 from nbtrt.ir.selection import module_paths, mutable_weights
 from nbtrt.module import TRTModule, conversion_of, result_of_module
 from nbtrt.precision.recipe import recipe_for
@@ -40,7 +40,7 @@ from nbtrt.shapes.spec import parse_profiles
 _Key = tuple[tuple[int, ...], tuple[str, ...]]  # the ids of a call's weights, and its numbers
 _BY_PATH = ("mutable", "torch_modules", "fp32_modules")
 _MOST_BUILDS = 8  # of one graph with one set of weights, for other sizes and numbers
-_TOO_MANY_BUILDS = Cause(
+_TOO_MANY_BUILDS = Refusal(
     f"its graph has needed {_MOST_BUILDS} builds for other sizes or numbers",
     'Pass a number that varies as a tensor, or give ranges in options={"shapes": ...}.',
 )
@@ -102,14 +102,14 @@ class _Graph:
         self._wanted = next(iter(parse_profiles(options.shapes)), {})
         self._aliases = Aliases(graph.graph, self._inputs)
         self._converted = weakref.WeakValueDictionary[_Key, ConvertedGraph]()
-        self._in_torch: dict[Cause, GraphInTorch] = {}
+        self._in_torch: dict[Refusal, GraphInTorch] = {}
         self._lock = threading.RLock()
         self._lasting = lasting_cause(graph.graph, self._inputs)
 
     def __call__(self, *args: Any) -> Any:
         with self._lock:
             found, inputs = self._lasting or self._ready_for(args), self._inputs
-        if isinstance(found, Cause):
+        if isinstance(found, Refusal):
             return self._run_in_torch(found, args)
         if found.fast is None:  # its report says why it has no engine
             count_run(found)
@@ -122,19 +122,19 @@ class _Graph:
         count_run(found)
         return self._aliases.restored(results, args)
 
-    def _run_in_torch(self, cause: Cause, args: Sequence[Any]) -> Any:
+    def _run_in_torch(self, cause: Refusal, args: Sequence[Any]) -> Any:
         """Run the graph itself, with a warning for each reason that the user can remove."""
-        key = cause._replace(detail="")
+        key = replace(cause, detail="")
         if key not in self._in_torch:
             self._in_torch[key] = described(self._graph.graph, cause)
             if cause is NEEDS_GRADIENT:
                 _warn_once(f"nbtrt runs in torch whatever needs a gradient. {cause.cure}")
             elif cause is not self._lasting:
-                warn(f"Some compiled code runs in torch, as {cause}")
+                warn(f"Some compiled code runs in torch, as {self._in_torch[key].why}")
         count_run(self._in_torch[key])
         return self._graph(*args)
 
-    def _ready_for(self, args: Sequence[Any]) -> ConvertedGraph | Cause:
+    def _ready_for(self, args: Sequence[Any]) -> ConvertedGraph | Refusal:
         """Return a conversion for this call's weights, numbers and sizes, or why there is none."""
         inputs = self._inputs
         weights = tuple(id(args[place]) for place in inputs.weights)
@@ -151,7 +151,7 @@ class _Graph:
                 return _cause("its graph cannot be refitted", error)
         return known
 
-    def _build(self, key: _Key, args: Sequence[Any], sizes: dict[str, int]) -> Cause | None:
+    def _build(self, key: _Key, args: Sequence[Any], sizes: dict[str, int]) -> Refusal | None:
         """Take one step towards engines for this call, or return why that cannot be done."""
         known = self._converted.get(key)
         if known is None and (state := self._reassigned(key[0])):  # as a recurrent state is
@@ -216,13 +216,13 @@ class _Graph:
         self._converted.clear()
 
 
-def _why_stateful(fast: TRTModule) -> Cause:
+def _why_stateful(fast: TRTModule) -> Refusal:
     """Say why a conversion keeps state of its own, which the user's model would not see."""
     if conversion_of(fast).host is None:
-        return Cause("its graph writes into a parameter", "Register that as a buffer.")
+        return Refusal("its graph writes into a parameter", "Register that as a buffer.")
     why = " ".join(of_kind(fast.report.notices, "general")[:1])
-    return Cause("its graph does not convert as a whole", detail=why)
+    return Refusal("its graph does not convert as a whole", detail=why)
 
 
-def _cause(reason: str, error: NbtrtError) -> Cause:
-    return Cause(reason, detail=str(error))
+def _cause(reason: str, error: NbtrtError) -> Refusal:
+    return Refusal(reason, detail=str(error))

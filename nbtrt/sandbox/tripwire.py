@@ -87,10 +87,8 @@ class Tripwire:
                 if not is_tensor or not is_dense(value) or vars(value):
                     containers.append(place)
             inner, tensors = picker(containers), picker(trapped)
-            addresses, views = (
-                tensor_internals.storage_addresses(tensors(level)),
-                _views(tensors(level)),
-            )
+            found = tensors(level)
+            addresses, views = tensor_internals.storage_addresses(found), _views(found)
             self._levels.append(_Level(_ids(level), inner, tensors, addresses, views, stamps))
             level = gc.get_referents(*inner(level))
         return watched
